@@ -1,0 +1,25 @@
+"""Kernels with `integrate_once` and `integrate_twice`. They work in any GPyTorch model."""
+
+from gpytorch_bq.kernels.base import QuadratureKernel
+from gpytorch_bq.kernels.orthogonal import GegenbauerKernel, OrthogonalPolynomialKernel
+from gpytorch_bq.kernels.spectral_mixture import SpectralMixtureKernel
+from gpytorch_bq.kernels.stationary import (
+    MaternKernel,
+    RBFKernel,
+    WeightedMaternKernel,
+    WendlandKernel,
+)
+from gpytorch_bq.kernels.wiener import BrownianKernel, IntegratedWienerKernel
+
+__all__ = [
+    "BrownianKernel",
+    "GegenbauerKernel",
+    "IntegratedWienerKernel",
+    "MaternKernel",
+    "OrthogonalPolynomialKernel",
+    "QuadratureKernel",
+    "RBFKernel",
+    "SpectralMixtureKernel",
+    "WeightedMaternKernel",
+    "WendlandKernel",
+]

@@ -1,0 +1,164 @@
+"""What every measure provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from gpytorch_bq.numerics.trees import TensorTree
+
+Dims = tuple[int, ...]
+Exponents = tuple[tuple[int, ...], ...]
+
+
+class NoFormulaError(NotImplementedError):
+    """An integral has no formula. The message names the pair and the explicit way out."""
+
+
+class Measure(TensorTree, ABC):
+    """A finite measure on d-dimensional space: `mass` times a probability distribution.
+
+    Every method other than `mass` describes that distribution.
+    """
+
+    @property
+    @abstractmethod
+    def bounds(self) -> Tensor:
+        """`(2, d)`: a box that holds practically all the mass, as `optimize_acqf` takes it."""
+
+    @property
+    def dim(self) -> int:
+        """The number of coordinates of a point."""
+        return self.bounds.shape[-1]
+
+    @property
+    def device(self) -> torch.device:
+        """Where the measure's tensors live."""
+        return self.tensors()[0].device
+
+    @property
+    def mass(self) -> Tensor | float:
+        """The integral of the constant 1."""
+        return 1.0
+
+    @property
+    def cube_dim(self) -> int:
+        """The number of uniform variables that `from_unit_cube` takes."""
+        return self.dim
+
+    @abstractmethod
+    def from_unit_cube(self, u: Tensor) -> Tensor:
+        """Map uniform points `(n, cube_dim)` to points `(n, d)` with this distribution."""
+
+    def sample(self, count: int, seed: int | None = None) -> Tensor:
+        """`(count, d)` independent draws. Without `seed` they use torch's global generator."""
+        generator = None if seed is None else torch.Generator("cpu").manual_seed(seed)
+        u = torch.rand(count, self.cube_dim, generator=generator, dtype=torch.float64, device="cpu")
+        return self.from_unit_cube(u.to(self.device))
+
+    @abstractmethod
+    def marginal(self, dims: Dims) -> "Measure":
+        """The distribution of these coordinates, in this order. Its mass is unspecified."""
+
+    def blocks(self) -> list[Dims]:
+        """Groups of coordinates that are independent of each other."""
+        return [tuple(range(self.dim))]
+
+    @abstractmethod
+    def affine(self, shift: Tensor, scale: Tensor) -> "Measure":
+        """The distribution of (x − shift) / scale, for scale > 0. Its mass is unspecified."""
+
+    @abstractmethod
+    def moments(self, exponents: Exponents) -> Tensor:
+        """`(m,)`: the expectation of the monomial for each of m rows of exponents."""
+
+    def polynomial_rule(self, degree: int) -> tuple[Tensor, Tensor]:
+        """Nodes and weights, `(d, k)` each, that match each coordinate's moments to `degree`."""
+        raise NoFormulaError(f"{type(self).__name__} has no orthogonal polynomials here.")
+
+    def unstack(self) -> list[Self]:
+        """The measures that `Elementary.stack` joined, or else this one alone."""
+        return [self]
+
+
+class Elementary(Measure):
+    """A measure with a density, and with one entry of each of its vectors per coordinate.
+
+    The integration rules stack several such measures along a leading axis, to integrate against
+    all of them at once.
+    """
+
+    @property
+    @abstractmethod
+    def center(self) -> Tensor:
+        """`(d,)`: a point in the bulk of the mass."""
+
+    @property
+    def dim(self) -> int:
+        return self.center.shape[-1]
+
+    @abstractmethod
+    def knots(self) -> Tensor:
+        """`(d, k)`, sorted: each coordinate's support, cut where its density changes in scale."""
+
+    @abstractmethod
+    def density(self, x: Tensor) -> Tensor:
+        """Each coordinate's own density at `(..., d)` points within the knots."""
+
+    @classmethod
+    def stack(cls, measures: Sequence[Self]) -> Self:
+        """Several measures of this class, along a leading axis."""
+        columns = zip(*(measure.tensors() for measure in measures), strict=True)
+        return measures[0].map(lambda _: torch.stack(next(columns)))
+
+    def unstack(self) -> list[Self]:
+        if self.center.ndim == 1:
+            return [self]
+        return [self.map(itemgetter(i)) for i in range(len(self.center))]
+
+    @abstractmethod
+    def affine(self, shift: Tensor, scale: Tensor) -> Self: ...
+
+    def marginal(self, dims: Dims) -> Self:
+        return self.map(lambda vector: vector[..., dims])
+
+    def blocks(self) -> list[Dims]:
+        return [(i,) for i in range(self.dim)]
+
+    def moments(self, exponents: Exponents) -> Tensor:
+        degree = max(map(max, exponents))
+        nodes, weights = self.polynomial_rule(degree)
+        table = torch.stack([(weights * nodes**k).sum(-1) for k in range(degree + 1)], -1)
+        return table[..., range(self.dim), torch.tensor(exponents, device=table.device)].prod(-1)
+
+
+def merge_overlapping(groups: Iterable[Iterable[int]]) -> list[Dims]:
+    """The finest partition in which each of `groups` lies within one part."""
+    parts: list[set[int]] = []
+    for group in map(set, groups):
+        touching = [part for part in parts if part & group]
+        parts = [part for part in parts if not part & group] + [group.union(*touching)]
+    return sorted(tuple(sorted(part)) for part in parts)
+
+
+def choose(u: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Turn uniform variables into indices with these probabilities, and fresh uniform ones."""
+    ends = weights.detach().cumsum(0)
+    last = int(weights.nonzero()[-1])
+    index = torch.searchsorted(ends, u.contiguous(), right=True).clamp_max(last)
+    return index, (1 - (ends[index] - u) / weights.detach()[index]).clamp(0, 1)
+
+
+def normal_quantile(u: Tensor) -> Tensor:
+    """The standard normal quantile, finite at the edges of the unit interval too."""
+    return torch.special.ndtri(u.clamp(2.0**-53, 1 - 2.0**-53))
+
+
+def describe(vector: Tensor) -> str:
+    """A short text for a measure's parameter."""
+    if vector.ndim > 1:
+        return f"[{', '.join(map(describe, vector))}]"
+    return f"[{', '.join(f'{entry:.10g}' for entry in vector.tolist())}]"

@@ -1,0 +1,77 @@
+"""Lebesgue and uniform measures on a box."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from gpytorch_bq.measures.base import Elementary, describe
+from gpytorch_bq.numerics.inputs import as_matching_vectors
+from gpytorch_bq.numerics.quadrature import gauss_legendre
+
+
+class Box(Elementary):
+    """The Lebesgue measure on a box, which gives the plain integral.
+
+    Args:
+        lower: The lower bounds, one per dimension. A number stands for all of them.
+        upper: The upper bounds, likewise.
+        normalize: Divide by the volume, which gives the average over the box.
+    """
+
+    def __init__(self, lower: Any, upper: Any, normalize: bool = False) -> None:
+        self.lower, self.upper = as_matching_vectors(lower=lower, upper=upper)
+        check_order(self.lower, self.upper)
+        self.normalize = normalize
+
+    @property
+    def width(self) -> Tensor:
+        """`(d,)`: the side lengths."""
+        return self.upper - self.lower
+
+    @property
+    def dim(self) -> int:
+        return self.lower.shape[-1]
+
+    @property
+    def center(self) -> Tensor:
+        return (self.lower + self.upper) / 2
+
+    @property
+    def bounds(self) -> Tensor:
+        return torch.stack([self.lower, self.upper])
+
+    @property
+    def mass(self) -> Tensor | float:
+        return 1.0 if self.normalize else self.width.prod(-1)
+
+    def from_unit_cube(self, u: Tensor) -> Tensor:
+        return torch.lerp(self.lower, self.upper, u)
+
+    def affine(self, shift: Tensor, scale: Tensor) -> Self:
+        return self.map(lambda bound: (bound - shift) / scale)
+
+    def knots(self) -> Tensor:
+        return torch.stack([self.lower, self.upper], -1)
+
+    def density(self, x: Tensor) -> Tensor:
+        return (1 / self.width).expand_as(x)
+
+    def polynomial_rule(self, degree: int) -> tuple[Tensor, Tensor]:
+        u, weights = gauss_legendre(degree // 2 + 1, self.lower)
+        nodes = self.lower[..., None] + self.width[..., None] * u
+        return nodes, weights.expand_as(nodes)
+
+    def __repr__(self) -> str:
+        option = ", normalize=True" if self.normalize else ""
+        return f"Box({describe(self.lower)}, {describe(self.upper)}{option})"
+
+
+def check_order(lower: Tensor, upper: Tensor) -> None:
+    """Refuse bounds that enclose nothing."""
+    if not (lower < upper).all():
+        raise ValueError(
+            f"`lower` must be below `upper` in every dimension, but they are {describe(lower)} "
+            f"and {describe(upper)}. Swap reversed bounds; to hold a coordinate fixed, take the "
+            "`Product` with an `Empirical` measure of one point."
+        )

@@ -1,0 +1,73 @@
+"""A change of variables that makes any distribution with quantiles normal."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, distributions
+
+from gpytorch_bq.measures.base import normal_quantile
+from gpytorch_bq.measures.gaussian import Gaussian
+from gpytorch_bq.numerics.inputs import as_points
+from gpytorch_bq.numerics.univariate import Univariate
+
+
+class InverseCDF:
+    """Independent distributions as a change of variables: x = icdf(Φ(z)) for standard normal z.
+
+    Given as `measure`, it has the model's kernel and mean act on z. Points are still passed and
+    returned as x. Stopping at the uniform Φ(z) would crush each tail into a singularity on a face
+    of the cube, and make the error bar far too small.
+
+    Args:
+        marginals: A scalar torch distribution, a batch of them, a frozen `scipy.stats`
+            distribution, or a list of those with one or more coordinates each.
+    """
+
+    def __init__(self, marginals: Any) -> None:
+        listed = marginals if isinstance(marginals, list | tuple) else [marginals]
+        if not listed:
+            raise ValueError("`marginals` must hold at least one distribution.")
+        self.marginals, self._sizes = zip(*map(_checked, listed), strict=True)
+        self.dim: int = sum(self._sizes)
+        self.normal = Gaussian([0] * self.dim, 1)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "InverseCDF":
+        return self
+
+    def _each(self, method: str, points: Tensor) -> Tensor:
+        shares = zip(self.marginals, points.split(self._sizes, -1), strict=True)
+        return torch.cat([getattr(marginal, method)(share) for marginal, share in shares], -1)
+
+    def to_normal(self, x: Any) -> Tensor:
+        """z = Φ⁻¹(cdf(x)), for points of shape `(*batch, n, d)`."""
+        return normal_quantile(self._each("cdf", as_points(x, "x", self.dim)))
+
+    def from_unit_cube(self, u: Any) -> Tensor:
+        """x = icdf(u), finite on the faces of the cube too."""
+        return self._each("icdf", as_points(u, "u", self.dim).clamp(2.0**-53, 1 - 2.0**-53))
+
+    def from_normal(self, z: Tensor) -> Tensor:
+        """The inverse of `to_normal`."""
+        return self.from_unit_cube(torch.special.log_ndtr(z).exp())
+
+    def __repr__(self) -> str:
+        return f"InverseCDF(dim={self.dim})"
+
+
+def _checked(distribution: Any) -> tuple[Univariate, int]:
+    while isinstance(distribution, distributions.Independent):
+        distribution = distribution.base_dist
+    marginal = Univariate(distribution)
+    if hasattr(marginal.source, "ppf") and hasattr(marginal.source, "pdf"):
+        return marginal, marginal.source.median().size
+    if (
+        isinstance(distribution, distributions.Distribution)
+        and type(distribution).icdf is not distributions.Distribution.icdf
+        and not distribution.event_shape
+        and len(distribution.batch_shape) <= 1
+    ):
+        return marginal, distribution.batch_shape.numel()
+    raise TypeError(
+        f"`marginals` must be continuous scalar distributions with quantiles, and "
+        f"{type(distribution).__name__} is not one. Pass samples as `bq.Empirical(points)`."
+    )

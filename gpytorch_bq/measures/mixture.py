@@ -1,0 +1,75 @@
+"""Weighted sums of measures."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from gpytorch_bq.measures.base import Dims, Exponents, Measure, choose
+from gpytorch_bq.measures.conversion import as_measures
+from gpytorch_bq.numerics.inputs import as_weights
+
+
+class Mixture(Measure):
+    """The measure Σ weights[i] · measures[i].
+
+    Args:
+        measures: Measures or torch distributions of one dimension.
+        weights: Non-negative, and used as they stand: weights of 1 add up the integrals over
+            several boxes. By default they are equal and sum to 1.
+    """
+
+    def __init__(self, measures: Iterable[Any], weights: Any = None) -> None:
+        self.measures = as_measures(measures, "measures")
+        if len({measure.dim for measure in self.measures}) > 1:
+            dims = [measure.dim for measure in self.measures]
+            raise ValueError(f"`measures` must share one dimension, but have {dims}.")
+        count = len(self.measures)
+        given = as_weights([1 / count] * count if weights is None else weights, "weights", count)
+        given = given.to(self.measures[0].device)
+        masses = torch.stack([w * m.mass for w, m in zip(given, self.measures, strict=True)])
+        self._mass = masses.sum()
+        self.probabilities = masses / self._mass
+
+    @property
+    def dim(self) -> int:
+        return self.measures[0].dim
+
+    @property
+    def mass(self) -> Tensor:
+        return self._mass
+
+    @property
+    def bounds(self) -> Tensor:
+        corners = torch.cat([measure.bounds for measure in self.measures])
+        return torch.stack([corners.amin(0), corners.amax(0)])
+
+    @property
+    def cube_dim(self) -> int:
+        return max(measure.cube_dim for measure in self.measures)
+
+    def from_unit_cube(self, u: Tensor) -> Tensor:
+        index, rest = choose(u[:, 0], self.probabilities)
+        u = torch.cat([rest[:, None], u[:, 1:]], -1)
+        points = u.new_empty(len(u), self.dim)
+        for i, measure in enumerate(self.measures):
+            points[index == i] = measure.from_unit_cube(u[index == i, : measure.cube_dim])
+        return points
+
+    def marginal(self, dims: Dims) -> Self:
+        return self.replace(measures=tuple(measure.marginal(dims) for measure in self.measures))
+
+    def affine(self, shift: Tensor, scale: Tensor) -> Self:
+        return self.replace(measures=tuple(m.affine(shift, scale) for m in self.measures))
+
+    def moments(self, exponents: Exponents) -> Tensor:
+        return self.probabilities @ torch.stack([m.moments(exponents) for m in self.measures])
+
+    def polynomial_rule(self, degree: int) -> tuple[Tensor, Tensor]:
+        nodes, weights = zip(*(m.polynomial_rule(degree) for m in self.measures), strict=True)
+        scaled = [p * w for p, w in zip(self.probabilities, weights, strict=True)]
+        return torch.cat(nodes, -1), torch.cat(scaled, -1)
+
+    def __repr__(self) -> str:
+        return f"Mixture({len(self.measures)} measures, dim={self.dim})"
