@@ -1,0 +1,47 @@
+"""Bayesian quadrature for PyTorch and GPyTorch: integrals with error bars."""
+
+from gpytorch_bq import acquisition, kernels
+from gpytorch_bq.integrals import integrate_once, integrate_twice
+from gpytorch_bq.marginalization import marginalize
+from gpytorch_bq.measures import (
+    Box,
+    Empirical,
+    Gaussian,
+    InverseCDF,
+    Measure,
+    Mixture,
+    Product,
+    Sphere,
+    TruncatedGaussian,
+)
+from gpytorch_bq.measures.base import NoFormulaError
+from gpytorch_bq.models import rules
+from gpytorch_bq.models.marginalized import MarginalizedModel
+from gpytorch_bq.models.means import PolynomialMean
+from gpytorch_bq.models.model import BQModel
+from gpytorch_bq.models.stock import integral_posterior
+from gpytorch_bq.posterior import IntegralPosterior
+
+__all__ = [
+    "BQModel",
+    "Box",
+    "Empirical",
+    "Gaussian",
+    "IntegralPosterior",
+    "InverseCDF",
+    "MarginalizedModel",
+    "Measure",
+    "Mixture",
+    "NoFormulaError",
+    "PolynomialMean",
+    "Product",
+    "Sphere",
+    "TruncatedGaussian",
+    "acquisition",
+    "integral_posterior",
+    "integrate_once",
+    "integrate_twice",
+    "kernels",
+    "marginalize",
+    "rules",
+]

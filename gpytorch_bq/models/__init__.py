@@ -1,0 +1,1 @@
+"""Models: `BQModel`, the adapter for stock models, and classical rules."""

@@ -1,0 +1,58 @@
+"""The kernel and likelihood that a `BQModel` makes, in the units of its data, if given none.
+
+While they are as made, the model integrates out a common factor on both. A value that the user
+assigns is to be used as it stands, so each remembers whether that has happened.
+"""
+
+from typing import Any
+
+import torch
+from gpytorch.kernels import ScaleKernel
+from gpytorch.likelihoods import GaussianLikelihood
+from torch import Tensor, nn
+
+from gpytorch_bq.kernels import MaternKernel
+from gpytorch_bq.numerics.constraints import LogScale
+from gpytorch_bq.numerics.inputs import as_tensor
+
+
+class DefaultKernel(ScaleKernel):
+    """A scaled product Matérn 5/2, with one lengthscale per dimension."""
+
+    def __init__(self, span: Tensor, variance: Tensor) -> None:
+        base = MaternKernel(2.5, ard_num_dims=len(span))
+        base.raw_lengthscale = nn.Parameter((span[None] * len(span) ** 0.5 / 2).log())
+        super().__init__(base, outputscale_constraint=LogScale())
+        self.raw_outputscale = nn.Parameter(variance.log())
+        self.register_buffer("assigned", torch.zeros((), dtype=torch.bool, device=span.device))
+
+    def _set_outputscale(self, value: Any) -> None:
+        super()._set_outputscale(as_tensor(value, "outputscale", self.assigned.device))
+        self.assigned.fill_(True)
+
+
+class DefaultLikelihood(GaussianLikelihood):
+    """Learned noise with no floor. It starts at a hundredth of the data's standard deviation."""
+
+    def __init__(self, variance: Tensor) -> None:
+        super().__init__(noise_constraint=LogScale())
+        self.noise_covar.raw_noise = nn.Parameter((1e-4 * variance).log().reshape(1))
+        self.register_buffer("assigned", torch.zeros((), dtype=torch.bool, device=variance.device))
+
+    @property
+    def noise(self) -> Tensor:
+        return self.noise_covar.noise
+
+    @noise.setter
+    def noise(self, value: Any) -> None:
+        self.noise_covar.noise = as_tensor(value, "noise", self.assigned.device)
+        self.assigned.fill_(True)
+
+
+def scale_is_unknown(kernel: nn.Module, likelihood: GaussianLikelihood) -> bool:
+    """Whether the user has fixed neither the kernel's scale nor a noise level other than 0."""
+    if not isinstance(kernel, DefaultKernel) or kernel.assigned:
+        return False
+    learned = isinstance(likelihood, DefaultLikelihood) and likelihood.raw_noise.requires_grad
+    free_noise = (learned and not likelihood.assigned) or not likelihood.noise.any()
+    return kernel.raw_outputscale.requires_grad and bool(free_noise)

@@ -1,0 +1,151 @@
+"""ML-II in coordinates that are free of units, from the best of many starting points."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from scipy.optimize import Bounds, minimize
+from scipy.stats import qmc
+from threadpoolctl import threadpool_limits
+from torch import Tensor
+
+from gpytorch_bq.models.guesses import initialize_spectral_mixtures
+from gpytorch_bq.models.hyperparameters import Hyperparameter, Hyperparameters, Raw
+from gpytorch_bq.models.parts import Parts
+from gpytorch_bq.numerics.inputs import as_count
+from gpytorch_bq.numerics.tiling import recycle_temporaries
+
+_CANDIDATES = 32
+
+
+def fit(parts: Parts, restarts: int) -> None:
+    """Set the trainable parameters to the best maximum found."""
+    restarts = as_count(restarts, "restarts")
+    initialize_spectral_mixtures(parts.covar_module, parts.nodes, parts.values)
+    search = _Search(parts)
+    if not search.space.size or _is_flat(parts):
+        return
+    recycle_temporaries()
+    # NumPy's idle threads would otherwise spin on the cores that torch needs.
+    with threadpool_limits(1, "blas"):
+        loss, best = min(map(search.descend, search.starts(restarts)), key=lambda end: end[0])
+    if not math.isfinite(loss):
+        parts.snapshot()  # Raises, if the kernel is the cause.
+        raise RuntimeError("The marginal likelihood is not finite anywhere that `fit` looked.")
+    with torch.no_grad():
+        raw = search.raw(best)
+        for entry in search.space:
+            entry.parameter.copy_(raw[id(entry.parameter)])
+
+
+def _is_flat(parts: Parts) -> bool:
+    """Data that the mean explains exactly say nothing of the scale, and ML-II would make it 0.
+
+    That covers constant values, and no more nodes than the mean has coefficients. The constant
+    of a constant mean is then set, and the rest stays.
+    """
+    y, mean = parts.values, parts.mean_module
+    if (y != y[..., :1]).any():
+        return parts.prior().trend is not None and parts.snapshot().free_count == 0
+    constant = getattr(mean, "raw_constant", None)
+    if constant is not None and constant.requires_grad:
+        mean.constant = y[..., 0] if constant.ndim else y.mean()
+        return True
+    return parts.prior().trend is not None or not y.any()
+
+
+class _Search:
+    """The loss over each parameter's guessed coordinate, or its raw value if it has no guess."""
+
+    def __init__(self, parts: Parts) -> None:
+        self.space = Hyperparameters(parts)
+        # The outputscale stands in for an unknown scale here, so that its limits hold.
+        self.parts = replace(parts.detached(), scale=None)
+        self.solver = self.parts.make_solver(reuse=True)
+        supports = {
+            id(entry.parameter): prior.prior.support
+            for prior in self.space.priors
+            for entry, direct in self.space.targets(prior)
+            if direct and getattr(prior.prior, "_transform", None) is None
+        }
+        ends = [self._limits(e, supports.get(id(e.parameter))) for e in self.space]
+        self.limits = torch.cat(ends, -1) if ends else parts.values.new_zeros(2, 0)
+
+    def _limits(self, entry: Hyperparameter, support: object) -> Tensor:
+        """`(2, size)`: the guess's limits, moved into what constraint and prior allow."""
+        lower, upper = entry.range()
+        if entry.guess is None:
+            enforced = entry.constraint is not None and entry.constraint.enforced
+            ends = torch.stack([lower, upper]).reshape(2, -1)
+            return ends.new_tensor([[-math.inf], [math.inf]]).expand_as(ends) if enforced else ends
+        lower = lower.clamp_min(getattr(support, "lower_bound", -math.inf))
+        upper = upper.clamp_max(getattr(support, "upper_bound", math.inf))
+        lower, upper = entry.guess.coordinate(lower) + 1e-9, entry.guess.coordinate(upper) - 1e-9
+        limits = [limit + torch.zeros_like(lower) for limit in entry.guess.limits]
+        return torch.stack(limits).clamp(lower, upper).reshape(2, -1)
+
+    def raw(self, z: Tensor) -> Raw:
+        raw: Raw = {}
+        for entry in self.space:
+            own = entry.take(z)
+            if entry.guess is not None:
+                own = entry.raw(entry.guess.value(own) - self.space.pivot(entry, raw))
+            raw[id(entry.parameter)] = own
+        return raw
+
+    @torch.no_grad()
+    def starts(self, count: int) -> list[Tensor]:
+        """The current values, where there are any, and the likeliest draws of the default prior."""
+        sobol = qmc.Sobol(self.space.size, seed=0).random(_CANDIDATES)
+        u = self.limits.new_tensor(sobol)
+        u[:2] = 0.5
+        columns = []
+        for entry in self.space:
+            current = entry.parameter.double()
+            if entry.guess is None:
+                columns.append(current.reshape(1, -1).expand(len(u), -1))
+                continue
+            z = entry.guess.quantile(entry.take(u))
+            if current.any():  # GPyTorch starts at a raw 0, which has units and means nothing.
+                z[0] = entry.guess.coordinate(entry.value(current) + self.space.pivot(entry, {}))
+            columns.append(z.reshape(len(u), -1))
+        z = torch.cat(columns, -1).clamp(*self.limits)
+        if count == 1 or self.parts.batch_shape:
+            return list(z[:count])
+        scores = self.parts.log_likelihoods(self.raw(z[1:]), self.solver)
+        return [z[0], *z[1:][scores.topk(min(count - 1, len(scores))).indices]]
+
+    @torch.enable_grad()
+    def loss(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+        z = self.limits.new_tensor(point).requires_grad_()
+        raw = self.raw(z)
+        snapshot = self.parts.snapshot_at(raw, self.solver, samples=False)
+        loss = -(snapshot.log_likelihood.sum() + self.space.log_prior(raw))
+        if not loss.isfinite():
+            return math.inf, np.zeros_like(point)
+        (grad,) = torch.autograd.grad(loss, z)
+        return loss.item(), grad.nan_to_num(0).cpu().numpy()
+
+    def descend(self, start: Tensor) -> tuple[float, Tensor]:
+        point = start.cpu().numpy()
+        first, slope = self.loss(point)
+        if not math.isfinite(first):
+            return first, start
+        # L-BFGS-B's first step is the gradient itself, so make that one unit long. Measuring the
+        # loss from its start keeps the stopping rule free of the units of y.
+        size = max(float(np.linalg.norm(slope)), 1.0)
+
+        def scaled(point: np.ndarray) -> tuple[float, np.ndarray]:
+            loss, grad = self.loss(point)
+            return min(loss - first, 1e3 * size) / size, grad / size
+
+        result = minimize(
+            scaled,
+            point,
+            jac=True,
+            method="L-BFGS-B",
+            bounds=Bounds(*self.limits.cpu().numpy()),
+            options={"ftol": 1e-7 / size, "gtol": 1e-4 / size, "maxiter": 300, "maxls": 10},
+        )
+        return self.loss(result.x)[0], start.new_tensor(result.x)

@@ -1,0 +1,179 @@
+"""An exact GP as its data and three modules, whichever class they came from."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from gpytorch import Module
+from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import Likelihood
+from gpytorch.means import Mean
+from torch import Tensor
+
+from gpytorch_bq.integrals.covariance import Stacked
+from gpytorch_bq.integrals.decompose import decompose
+from gpytorch_bq.integrals.opaque import is_opaque
+from gpytorch_bq.integrals.polynomials import monomials
+from gpytorch_bq.measures import InverseCDF, Measure, as_measure, as_measures
+from gpytorch_bq.models.means import PolynomialMean, known_part
+from gpytorch_bq.models.noise import noise_of
+from gpytorch_bq.numerics.inputs import as_points
+from gpytorch_bq.numerics.modules import substituted
+from gpytorch_bq.numerics.scales import span_of
+from gpytorch_bq.numerics.tiling import spans, working_set
+from gpytorch_bq.posterior import Evaluations, Integrals, Monomials, Prior, Snapshot
+from gpytorch_bq.solvers import Solver, make_solver
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Everything that defines a model's posterior.
+
+    Attributes:
+        owner: The model, on which priors may be registered too.
+        nodes: `(*batch, n, d)` in float64, as the kernel sees them.
+        values: `(*batch, n)` in float64.
+        measure: The default measure.
+        scale: See `Prior.scale`.
+        trend_stddev: See `Prior.trend_stddev`.
+    """
+
+    owner: Module
+    nodes: Tensor
+    values: Tensor
+    mean_module: Mean
+    covar_module: Kernel
+    likelihood: Likelihood
+    measure: Measure | InverseCDF | None = None
+    solver: str = "auto"
+    scale: tuple[float, float] | None = None
+    trend_stddev: Tensor | None = None
+
+    @property
+    def dim(self) -> int:
+        """The number of input dimensions."""
+        return self.nodes.shape[-1]
+
+    @property
+    def span(self) -> Tensor:
+        """`(d,)`: the natural unit of each coordinate."""
+        return natural_span(self.nodes, self.measure)
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        """The batch shape of the data and the modules together."""
+        prior = self.prior()
+        shapes = [self.nodes.shape[:-2], self.values.shape[:-1], prior.covariance.batch_shape]
+        shapes += [] if prior.mean is None else [prior.mean.coefficients.shape[:-2]]
+        return torch.broadcast_shapes(*shapes, noise_of(self.likelihood).shape[:-1])
+
+    def detached(self) -> "Parts":
+        """The same parts, with no gradients flowing back to the data."""
+        return replace(self, nodes=self.nodes.detach(), values=self.values.detach())
+
+    def prior(self) -> Prior:
+        """The prior, at the modules' current values."""
+        trend = None
+        if isinstance(self.mean_module, PolynomialMean):
+            degree = self.mean_module.degree
+            center = self.nodes.detach().reshape(-1, self.dim).mean(0)
+            frame = (center, span_of(self.nodes) / 2) if degree else None
+            trend = Monomials(monomials(self.dim, degree), frame)
+        mean = known_part(self.mean_module, self.dim)
+        covariance = decompose(self.covar_module, self.dim)
+        return Prior(covariance, mean, trend, self.trend_stddev, self.scale)
+
+    def make_solver(self, *, reuse: bool = False) -> Solver:
+        """The solver for the nodes."""
+        return make_solver(self.solver, self.nodes, reuse=reuse)
+
+    def snapshot(self) -> Snapshot:
+        """The posterior, at the modules' current values."""
+        noise = noise_of(self.likelihood)
+        if noise.shape[-1] not in (1, self.values.shape[-1]):
+            raise ValueError(
+                f"`likelihood` has {noise.shape[-1]} noise variances, but there are "
+                f"{self.values.shape[-1]} nodes. Give one for each."
+            )
+        return Snapshot(self.prior(), self.make_solver(), self.values, noise).checked()
+
+    def at(self, raw: Mapping[int, Tensor]) -> "Parts":
+        """The same parts, with other values for the parameters of these `id`s."""
+        return replace(
+            self,
+            mean_module=substituted(self.mean_module, raw),
+            covar_module=substituted(self.covar_module, raw),
+            likelihood=substituted(self.likelihood, raw),
+        )
+
+    def snapshot_at(self, raw: Mapping[int, Tensor], solver: Solver, *, samples: bool) -> Snapshot:
+        """The unchecked posterior at other values, which with `samples` have a leading axis."""
+        parts = self.at(raw)
+        prior = parts.prior()
+        if samples and is_opaque(prior.covariance):
+            rows = zip(*raw.values(), strict=True)
+            kernels = (substituted(self.covar_module, dict(zip(raw, r, strict=True))) for r in rows)
+            prior = prior.replace(
+                covariance=Stacked(tuple(decompose(k, self.dim) for k in kernels))
+            )
+        return Snapshot(prior, solver, self.values, noise_of(parts.likelihood))
+
+    def snapshots(self, raw: Mapping[int, Tensor], solver: Solver) -> Iterator[Snapshot]:
+        """The posteriors for many samples, in batches that suit the device."""
+        count, size = len(next(iter(raw.values()))), self.values.shape[-1]
+        for span in spans(count, 8 * working_set(self.nodes.device) // size**2):
+            yield self.snapshot_at({key: t[span] for key, t in raw.items()}, solver, samples=True)
+
+    def log_likelihoods(self, raw: Mapping[int, Tensor], solver: Solver) -> Tensor:
+        """`(samples,)`: the log marginal likelihoods; −inf where the factorization fails."""
+        return torch.cat([snapshot.log_likelihood for snapshot in self.snapshots(raw, solver)])
+
+    def evaluations(self, x: Any, name: str = "x") -> Evaluations:
+        """The function's values at points as the user gives them."""
+        points = as_points(x, name, self.dim, self.nodes.device)
+        if isinstance(self.measure, InverseCDF):
+            points = self.measure.to_normal(points)
+        return Evaluations(points)
+
+    def integrals(self, measure: Any = None) -> tuple[Integrals, bool]:
+        """The integrals against a measure or a list of them, and whether it was a list."""
+        measure = self.measure if measure is None else measure
+        if measure is None:
+            raise ValueError("Pass `measure`, here or to the model: for example `bq.Box(0, 1)`.")
+        if isinstance(self.measure, InverseCDF):
+            if measure is not self.measure:
+                raise ValueError(
+                    "This model's kernel acts on the variables of its own InverseCDF, so `measure` "
+                    "cannot be another. Build a new model for the other measure."
+                )
+            measure = self.measure.normal
+        return integrals_against(measure, self.dim, self.nodes.device)
+
+
+def integrals_against(measure: Any, dim: int, device: torch.device) -> tuple[Integrals, bool]:
+    """Check the `measure` argument of a model with `dim` inputs; see `Parts.integrals`."""
+    if isinstance(measure, InverseCDF):
+        raise TypeError(
+            "An InverseCDF changes what the kernel acts on, so give it as `measure` when building "
+            "the BQModel. For a trained model, pass samples as `bq.Empirical(points)`."
+        )
+    joint = isinstance(measure, list | tuple)
+    measures = (
+        as_measures(measure, "measure", device) if joint else [as_measure(measure, device=device)]
+    )
+    for each in measures:
+        if each.dim != dim:
+            raise ValueError(
+                f"`measure` has {each.dim} dimension(s), but the model's inputs have {dim}. Give "
+                "it one entry per input dimension."
+            )
+    return Integrals.against(measures), joint
+
+
+def natural_span(nodes: Tensor, measure: Measure | InverseCDF | None) -> Tensor:
+    """The range of the nodes, unless they huddle in a small part of the measure."""
+    measure = measure.normal if isinstance(measure, InverseCDF) else measure
+    if measure is None:
+        return span_of(nodes)
+    return span_of(nodes, measure.bounds.detach().diff(dim=0)[0].to(nodes.device) / 10)

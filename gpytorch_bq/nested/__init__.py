@@ -1,0 +1,1 @@
+"""Nested sampling of hyperparameters, with dynesty's bookkeeping and batched likelihoods."""

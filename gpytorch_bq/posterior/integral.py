@@ -1,0 +1,209 @@
+"""The posterior of integrals: a weighted mixture of normal or Student-t components."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpytorch_bq.numerics import student
+from gpytorch_bq.numerics.cholesky import covariance_root
+from gpytorch_bq.numerics.inputs import as_tensor
+from gpytorch_bq.numerics.trees import TensorTree
+from gpytorch_bq.posterior.functionals import Functional
+from gpytorch_bq.posterior.snapshot import ROUND_OFF, Snapshot
+
+
+@dataclass(frozen=True, repr=False)
+class IntegralPosterior(TensorTree):
+    """The posterior of one integral, or jointly of m of them, possibly for a batch of models.
+
+    Results have the shape `(*batch,)` for one integral and `(*batch, m)` for several. There is one
+    component for each sample of the hyperparameters.
+
+    Attributes:
+        loc: `(components, *batch, m)`.
+        scale_matrix: `(components, *batch, m, m)`; for normal components, the covariance.
+        weights: `(components,)`, summing to 1.
+        dof: The degrees of freedom; infinite for normal components.
+        event_shape: How results arrange the m integrals; `()` for a single one.
+    """
+
+    loc: Tensor
+    scale_matrix: Tensor
+    weights: Tensor
+    dof: float
+    event_shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, functional: Functional, joint: bool) -> "IntegralPosterior":
+        """One component, with the snapshot's batch axes."""
+        projection = snapshot.project(functional)
+        matrix = snapshot.covariance(projection) * snapshot.scale[..., None, None]
+        loc = projection.mean.expand(matrix.shape[:-1])
+        return cls(
+            loc[None],
+            matrix[None],
+            loc.new_ones(1),
+            snapshot.dof,
+            (loc.shape[-1],) if joint else (),
+        )
+
+    @classmethod
+    def mixture(cls, parts: Iterable["IntegralPosterior"], weights: Tensor) -> "IntegralPosterior":
+        """Join single-component parts along their last batch axis, which becomes the components."""
+        parts = list(parts)
+        loc = torch.cat([part.loc[0].movedim(-2, 0) for part in parts])
+        matrix = torch.cat([part.scale_matrix[0].movedim(-3, 0) for part in parts])
+        return parts[0].replace(loc=loc, scale_matrix=matrix, weights=weights / weights.sum())
+
+    def _shaped(self, result: Tensor) -> Tensor:
+        return result.reshape(result.shape[:-1] + self.event_shape)
+
+    def _averaged(self, components: Tensor) -> Tensor:
+        return torch.tensordot(self.weights, components, 1)
+
+    @property
+    def _mean(self) -> Tensor:
+        first = self.loc[0]
+        return first if len(self.weights) == 1 else first + self._averaged(self.loc - first)
+
+    @property
+    def _scale(self) -> Tensor:
+        return self.scale_matrix.diagonal(dim1=-2, dim2=-1).sqrt()
+
+    @property
+    def mean(self) -> Tensor:
+        """The posterior mean."""
+        return self._shaped(self._mean)
+
+    @property
+    def covariance_matrix(self) -> Tensor:
+        """`(*batch, m, m)`: within the components and between them."""
+        within = self.scale_matrix / max(1 - 2 / self.dof, 0)
+        if len(self.weights) == 1:
+            return within[0]
+        deviation = self.loc - self._mean
+        return self._averaged(within + deviation[..., :, None] * deviation[..., None, :])
+
+    @property
+    def variance(self) -> Tensor:
+        """The posterior variance, always positive."""
+        return self._shaped(self.covariance_matrix.diagonal(dim1=-2, dim2=-1))
+
+    @property
+    def stddev(self) -> Tensor:
+        """The posterior standard deviation."""
+        return self.variance.sqrt()
+
+    def _per_component(self, value: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """The value's deviation from each component, and their matrices and weights to match."""
+        value = as_tensor(value, "value", self.loc.device, finite=False)
+        batch = self.loc.shape[1:-1]
+        if value.ndim > 1 and len(self.event_shape) > 1:
+            value = value.flatten(-2)
+        if not self.event_shape:
+            is_column = len(batch) == 1 and batch[0] > 1 and value.shape == (*batch, 1)
+            value = value if is_column else value[..., None]
+        sizes = zip(reversed(value.shape), reversed(self.loc.shape[1:]), strict=False)
+        if value.isnan().any() or any(a != b and 1 not in (a, b) for a, b in sizes):
+            raise ValueError(
+                f"`value` must be free of NaN, with a shape that ends in {tuple(self.mean.shape)}."
+            )
+        padding = (slice(None), *[None] * (value.ndim - self.loc.ndim + 1))
+        deviation = value - self.loc[padding]
+        weights = self.weights.reshape(-1, *[1] * (deviation.ndim - 2))
+        return deviation, self.scale_matrix[padding], weights
+
+    def log_prob(self, value: Any) -> Tensor:
+        """The log density at `value`; for several integrals, their joint density."""
+        deviation, matrix, weights = self._per_component(value)
+        if deviation.shape[-1] == 1:
+            root = matrix.sqrt()
+            whitened = deviation[..., None] / root
+        else:
+            root = covariance_root(matrix)
+            whitened = torch.linalg.solve_triangular(root, deviation[..., None], upper=False)
+        standard = student.log_density(whitened.square().sum((-2, -1)), self.dof, root.shape[-1])
+        log_volume = root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        return (standard - log_volume + weights.log()).logsumexp(0)
+
+    def cdf(self, value: Any) -> Tensor:
+        """For each integral, the probability that it is below `value`."""
+        deviation, matrix, weights = self._per_component(value)
+        z = deviation * matrix.diagonal(dim1=-2, dim2=-1).rsqrt()
+        return self._shaped((weights[..., None] * student.cdf(z, self.dof)).sum(0))
+
+    def quantile(self, probability: float) -> Tensor:
+        """For each integral, the value that it stays below with this probability."""
+        if not 0 < probability < 1:
+            raise ValueError(f"`probability` must lie between 0 and 1, not {probability}.")
+        scale = self._scale
+        candidates = self.loc + scale * student.quantile(probability, self.dof)
+        if len(self.weights) == 1:
+            return self._shaped(candidates[0])
+        with torch.no_grad():
+            lower, upper = candidates.amin(0), candidates.amax(0)
+            for _ in range(56):
+                middle = (lower + upper) / 2
+                below = self._averaged(student.cdf((middle - self.loc) / scale, self.dof))
+                lower = middle.where(below < probability, lower)
+                upper = upper.where(below < probability, middle)
+        if candidates.requires_grad:  # The implicit function theorem.
+            z = (upper - self.loc) / scale
+            density = self._averaged(student.log_density(z.square(), self.dof).exp() / scale)
+            below = self._averaged(student.cdf(z, self.dof))
+            upper = upper - (below - below.detach()) / density.detach().clamp_min(1e-300)
+        return self._shaped(upper)
+
+    def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
+        """The lower and upper end of the central credible interval."""
+        if not 0 < level < 1:
+            raise ValueError(f"`level` must lie between 0 and 1, such as 0.95, not {level}.")
+        return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
+
+    def rsample(self, sample_shape: Sequence[int] | int = ()) -> Tensor:
+        """Differentiable draws, with `sample_shape` in front, from torch's global generator."""
+        shape = (sample_shape,) if isinstance(sample_shape, int) else tuple(sample_shape)
+        count = math.prod(shape)
+        normal = self.loc.new_empty(count, *self.loc.shape[1:]).normal_()
+        normal = normal * student.radii((*normal.shape[:-1], 1), self.dof, normal)
+        root, draws = covariance_root(self.scale_matrix), torch.empty_like(normal)
+        chosen = torch.multinomial(self.weights, count, replacement=True)
+        for i in chosen.unique().tolist():
+            deviations = torch.einsum("...ij,s...j->s...i", root[i], normal[chosen == i])
+            draws[chosen == i] = self.loc[i] + deviations
+        return self._shaped(draws.reshape(*shape, *self.loc.shape[1:]))
+
+    def sample(self, sample_shape: Sequence[int] | int = ()) -> Tensor:
+        """`rsample` without gradients."""
+        return self.rsample(sample_shape).detach()
+
+    def combine(self, coefficients: Any) -> "IntegralPosterior":
+        """The posterior of linear combinations of the m integrals, such as their differences.
+
+        Args:
+            coefficients: `(m,)` for one combination, or `(k, m)` for k of them jointly.
+        """
+        given = as_tensor(coefficients, "coefficients", self.loc.device)
+        if given.ndim not in (1, 2) or given.shape[-1] != self.loc.shape[-1]:
+            raise ValueError(
+                f"`coefficients` must have one column for each of {self.loc.shape[-1]} integrals, "
+                f"but has shape {tuple(given.shape)}."
+            )
+        rows = torch.atleast_2d(given)
+        matrix = rows @ self.scale_matrix @ rows.mT
+        floor = ROUND_OFF * (self._scale @ rows.abs().mT).square() + 1e-300
+        shortfall = (floor - matrix.diagonal(dim1=-2, dim2=-1)).clamp_min(0)
+        return self.replace(
+            loc=self.loc @ rows.mT,
+            scale_matrix=matrix + shortfall.diag_embed(),
+            event_shape=tuple(given.shape[:-1]),
+        )
+
+    def __repr__(self) -> str:
+        if self.mean.ndim:
+            return f"IntegralPosterior(shape={tuple(self.mean.shape)})"
+        return f"IntegralPosterior(mean={self.mean:.10g}, stddev={self.stddev:.3g})"

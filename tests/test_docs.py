@@ -1,0 +1,71 @@
+"""The code in the docs and examples runs, and the table of formulas is true."""
+
+import re
+import runpy
+from pathlib import Path
+
+import gpytorch
+import matplotlib
+import pytest
+
+import gpytorch_bq as bq
+from gpytorch_bq.integrals.decompose import FORMULAS
+
+ROOT = Path(__file__).parent.parent
+matplotlib.use("agg")
+
+
+def example(name):
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"]
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_code_runs_and_links_resolve(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = page.read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {"__name__": "docs"})
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists()
+
+
+def test_the_table_of_kernels_and_measures():
+    columns = [
+        [bq.Box([0, 0], 1)],
+        [bq.Gaussian([0, 0], 1), bq.TruncatedGaussian([0, 0], 1, 0, 1)],
+        [bq.Gaussian(0, [[2, 1], [1, 2]])],
+        [bq.Sphere(2)],
+    ]
+
+    def works(kernel, measure):
+        try:
+            bq.integrate_once(kernel, [[0.6, 0.8]], measure), bq.integrate_twice(kernel, measure)
+        except bq.NoFormulaError:
+            return "no"
+        return "yes"
+
+    listed = {
+        gpytorch.kernels.ScaleKernel,
+        gpytorch.kernels.AdditiveKernel,
+        gpytorch.kernels.ProductKernel,
+    }
+    for code, cells in re.findall(
+        r"\| `(\w+\.kernels\.[^`]*)` \|(.*)", (ROOT / "docs/kernels.md").read_text()
+    ):
+        kernel = eval(code, {"bq": bq, "gpytorch": gpytorch})
+        listed.add(type(kernel))
+        for cell, measures in zip(cells.split("|"), columns, strict=False):
+            assert {works(kernel, measure) for measure in measures} == {cell.strip()}, code
+    assert listed >= set(FORMULAS)
+
+
+def test_the_demo(tmp_path):
+    posteriors, truth = example("mauna_loa")(tmp_path / "plot.png", nlive=40)
+    lower, upper = posteriors["marginalized"].interval(0.95)
+    assert truth - 3 < lower < truth < upper < truth + 3
+    assert (tmp_path / "plot.png").stat().st_size > 10_000
+
+
+def test_the_classical_rules():
+    assert max(example("classical_rules")()) < 2
