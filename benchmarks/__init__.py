@@ -1,0 +1,1 @@
+"""Benchmarks. Run one with `make benchmark NAME=<module>`."""
