@@ -1,7 +1,15 @@
 """Bayesian quadrature for PyTorch and GPyTorch: integrals with error bars."""
 
-from gpytorch_bq import acquisition, kernels
+from gpytorch_bq import acquisition, designs, kernels
 from gpytorch_bq.integrals import integrate_once, integrate_twice
+from gpytorch_bq.integration import (
+    EvaluationError,
+    IntegrationResult,
+    IntegrationWarning,
+    Integrator,
+    Interrupted,
+    integrate,
+)
 from gpytorch_bq.marginalization import marginalize
 from gpytorch_bq.measures import (
     Box,
@@ -26,8 +34,13 @@ __all__ = [
     "BQModel",
     "Box",
     "Empirical",
+    "EvaluationError",
     "Gaussian",
     "IntegralPosterior",
+    "IntegrationResult",
+    "IntegrationWarning",
+    "Integrator",
+    "Interrupted",
     "InverseCDF",
     "MarginalizedModel",
     "Measure",
@@ -38,7 +51,9 @@ __all__ = [
     "Sphere",
     "TruncatedGaussian",
     "acquisition",
+    "designs",
     "integral_posterior",
+    "integrate",
     "integrate_once",
     "integrate_twice",
     "kernels",

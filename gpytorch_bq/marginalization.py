@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from gpytorch_bq.models.marginalized import MarginalizedModel, systematic_resample
+from gpytorch_bq.models.marginalized import MarginalizedModel, Member, systematic_resample
 from gpytorch_bq.models.model import BQModel
 from gpytorch_bq.nested.run import HyperparameterTarget, run_nested
 from gpytorch_bq.numerics.inputs import as_count
@@ -52,7 +52,7 @@ def marginalize(
             "The values in `train_y` are all equal, so they say nothing of the function's scale "
             "and the error bar would shrink to zero. Add evaluations that differ."
         )
-    trend_stddev = 3 * spread_of(parts.values)
+    trend_stddev = 3 * float(spread_of(parts.values))
     target = HyperparameterTarget(replace(parts, scale=None, trend_stddev=trend_stddev))
     if not target.size:
         raise ValueError("`model` has no trainable hyperparameters. Call `integral_posterior()`.")
@@ -68,7 +68,9 @@ def marginalize(
     chosen = parts.values.new_tensor(results.samples_u)[systematic_resample(weights, num_samples)]
     with torch.no_grad():
         raw = target.prior.raw(chosen)
-    marginal = MarginalizedModel(model, raw, weights.new_ones(num_samples), trend_stddev)
+    marginal = MarginalizedModel(
+        [Member(model, raw, scale=None, trend_stddev=trend_stddev)], weights.new_ones(num_samples)
+    )
     marginal.results = results
     marginal.log_evidence = float(results.logz[-1])
     marginal.log_evidence_error = float(results.logzerr[-1])

@@ -69,3 +69,8 @@ def test_the_demo(tmp_path):
 
 def test_the_classical_rules():
     assert max(example("classical_rules")()) < 2
+
+
+def test_the_designs(tmp_path):
+    curves = example("designs")(tmp_path / "plot.png", counts=(4, 16))
+    assert min(curves, key=lambda name: curves[name][-1]) == "jointly optimized"

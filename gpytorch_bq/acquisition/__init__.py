@@ -1,5 +1,9 @@
 """BoTorch acquisition functions that choose where to evaluate the integrand next."""
 
-from gpytorch_bq.acquisition.variance_reduction import qIntegralVarianceReduction
+from gpytorch_bq.acquisition.functions import (
+    qIntegralVarianceReduction,
+    qMutualInformation,
+    qUncertaintySampling,
+)
 
-__all__ = ["qIntegralVarianceReduction"]
+__all__ = ["qIntegralVarianceReduction", "qMutualInformation", "qUncertaintySampling"]

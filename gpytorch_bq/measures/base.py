@@ -79,6 +79,10 @@ class Measure(TensorTree, ABC):
         """Nodes and weights, `(d, k)` each, that match each coordinate's moments to `degree`."""
         raise NoFormulaError(f"{type(self).__name__} has no orthogonal polynomials here.")
 
+    def log_density(self, x: Tensor) -> Tensor:
+        """`(...)`: how much each point `(..., d)` of the support counts, up to a constant."""
+        return torch.zeros_like(x[..., 0])
+
     def unstack(self) -> list[Self]:
         """The measures that `Elementary.stack` joined, or else this one alone."""
         return [self]

@@ -57,6 +57,10 @@ class Box(Elementary):
     def density(self, x: Tensor) -> Tensor:
         return (1 / self.width).expand_as(x)
 
+    def log_density(self, x: Tensor) -> Tensor:
+        outside = ((x < self.lower) | (x > self.upper)).any(-1)
+        return torch.where(outside, -700, -self.width.log().sum())
+
     def polynomial_rule(self, degree: int) -> tuple[Tensor, Tensor]:
         u, weights = gauss_legendre(degree // 2 + 1, self.lower)
         nodes = self.lower[..., None] + self.width[..., None] * u

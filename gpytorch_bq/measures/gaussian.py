@@ -105,6 +105,9 @@ class Gaussian(Elementary):
         exponent = (x - self.mean).square() / (-2 * self.variance)
         return exponent.exp() * (2 * math.pi * self.variance).rsqrt()
 
+    def log_density(self, x: Tensor) -> Tensor:
+        return torch.distributions.MultivariateNormal(self.mean, self.covariance).log_prob(x)
+
     def polynomial_rule(self, degree: int) -> tuple[Tensor, Tensor]:
         z, weights = gauss_hermite(degree // 2 + 1, self.mean)
         nodes = self.mean[..., None] + self.variance.sqrt()[..., None] * z

@@ -66,6 +66,10 @@ class Mixture(Measure):
     def moments(self, exponents: Exponents) -> Tensor:
         return self.probabilities @ torch.stack([m.moments(exponents) for m in self.measures])
 
+    def log_density(self, x: Tensor) -> Tensor:
+        parts = torch.stack([measure.log_density(x) for measure in self.measures], -1)
+        return (parts + self.probabilities.log()).logsumexp(-1)
+
     def polynomial_rule(self, degree: int) -> tuple[Tensor, Tensor]:
         nodes, weights = zip(*(m.polynomial_rule(degree) for m in self.measures), strict=True)
         scaled = [p * w for p, w in zip(self.probabilities, weights, strict=True)]

@@ -76,5 +76,8 @@ class Product(Measure):
         ]
         return torch.stack(factors).prod(0)
 
+    def log_density(self, x: Tensor) -> Tensor:
+        return torch.stack([m.log_density(x[..., own]) for own, m in self._parts()]).sum(0)
+
     def __repr__(self) -> str:
         return f"Product({list(self.measures)})"

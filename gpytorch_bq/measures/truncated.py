@@ -80,6 +80,10 @@ class TruncatedGaussian(Elementary):
     def density(self, x: Tensor) -> Tensor:
         return (self._standardized(x).square() / -2).exp() / self.normalizer
 
+    def log_density(self, x: Tensor) -> Tensor:
+        outside = ((x < self.lower) | (x > self.upper)).any(-1)
+        return (self.density(x) + 1e-300).log().sum(-1).masked_fill(outside, -700)
+
     def from_unit_cube(self, u: Tensor) -> Tensor:
         # Work in the lower tail, where the CDF keeps its relative accuracy.
         side = torch.where(self.center > self.mean, -1.0, 1.0).to(u)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, Self
 
 import torch
@@ -24,6 +25,60 @@ _MAX_KEPT_ENTRIES = 2**26
 """Factorizations are kept up to 512 MB in all, and beyond that computed again for each use."""
 
 
+class Member(nn.Module):
+    """One model, with samples of its parameters.
+
+    Args:
+        model: The model, which must not change afterwards.
+        raw: The samples, along a leading axis.
+        **options: Fields of `Parts` that differ from the model's own.
+    """
+
+    def __init__(self, model: BQModel, raw: Raw, **options: Any) -> None:
+        super().__init__()
+        self.model, self.options = model, options
+        self.names = [name for name, p in model.named_parameters() if id(p) in raw]
+        self.raw = nn.ParameterList(raw[id(model.get_parameter(name))] for name in self.names)
+        self.requires_grad_(False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.__dict__.pop("_kept", None)
+        return super()._apply(fn, recurse)
+
+    def parts(self, measure: Any = None) -> Parts:
+        """See `BQModel.parts`."""
+        return replace(self.model.parts(measure), **self.options)
+
+    def samples(self) -> dict[str, Tensor]:
+        """Each sampled hyperparameter in the user's units."""
+        samples = {}
+        for name, raw in zip(self.names, self.raw, strict=True):
+            constraint = self.model.constraint_for_parameter_name(name)
+            value = raw.data if constraint is None else constraint.transform(raw.data)
+            samples[name.replace("raw_", "")] = value
+        return samples
+
+    def with_model(self, change: Callable[[BQModel], BQModel]) -> "Member":
+        """The same samples, for a changed copy of the model."""
+        model = change(self.model)
+        raw = zip(map(model.get_parameter, self.names), self.raw, strict=True)
+        return Member(model, {id(parameter): samples for parameter, samples in raw}, **self.options)
+
+    def _factorize(self) -> Iterable[Snapshot]:
+        parts = self.parts()
+        raw = dict(zip(map(id, map(self.model.get_parameter, self.names)), self.raw, strict=True))
+        return parts.snapshots(raw, parts.make_solver(reuse=True))
+
+    @cached_property
+    def _kept(self) -> list[Snapshot]:
+        return list(self._factorize())
+
+    def snapshots(self) -> Iterable[Snapshot]:
+        """The posteriors for the samples, a batch of them at a time."""
+        entries = len(self.raw[0]) * self.model.train_targets.shape[-1] ** 2
+        return self._kept if entries <= _MAX_KEPT_ENTRIES else self._factorize()
+
+
 class MarginalizedModel(Model):
     """A mixture of GPs, one for each sample of the hyperparameters. See `bq.marginalize`.
 
@@ -31,9 +86,10 @@ class MarginalizedModel(Model):
     of equally weighted samples, over which acquisition functions average.
 
     Attributes:
-        model: A private copy of the model that was marginalized.
-        weights: `(samples,)`, summing to 1.
+        members: The models that are averaged over, each with its samples.
+        weights: `(samples,)` over all members in turn, summing to 1.
         log_evidence: log Z, the log density of the data with the hyperparameters integrated out.
+            Like the following, it is None for samples that nested sampling did not draw.
         log_evidence_error: Its standard error.
         num_likelihood_calls: How many marginal likelihoods were computed.
         num_failed_factorizations: How many of those failed, and so counted as zero.
@@ -42,27 +98,17 @@ class MarginalizedModel(Model):
 
     _is_ensemble = True
     weights: Tensor
-    trend_stddev: Tensor
-    log_evidence: float
-    log_evidence_error: float
-    num_likelihood_calls: int
-    num_failed_factorizations: int
-    results: Any
+    log_evidence: float | None = None
+    log_evidence_error: float | None = None
+    num_likelihood_calls: int | None = None
+    num_failed_factorizations: int | None = None
+    results: Any = None
 
-    def __init__(self, model: BQModel, raw: Raw, weights: Tensor, trend_stddev: Tensor) -> None:
+    def __init__(self, members: Iterable[Member], weights: Tensor) -> None:
         super().__init__()
-        self.model = model
-        self._names = [name for name, p in model.named_parameters() if id(p) in raw]
-        self.raw_samples = nn.ParameterList(
-            nn.Parameter(raw[id(model.get_parameter(name))], False) for name in self._names
-        )
+        self.members: Any = nn.ModuleList(members)
         self.register_buffer("weights", weights / weights.sum())
-        self.register_buffer("trend_stddev", trend_stddev)
-        self.requires_grad_(False).eval()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor]) -> Self:
-        self.__dict__.pop("_kept", None)
-        return super()._apply(fn)
+        self.eval()
 
     @property
     def num_outputs(self) -> int:
@@ -75,12 +121,9 @@ class MarginalizedModel(Model):
     @property
     def samples(self) -> dict[str, Tensor]:
         """Each sampled hyperparameter in the user's units, with a leading axis like `weights`."""
-        samples = {}
-        for name, raw in zip(self._names, self.raw_samples, strict=True):
-            constraint = self.model.constraint_for_parameter_name(name)
-            value = raw.data if constraint is None else constraint.transform(raw.data)
-            samples[name.replace("raw_", "")] = value
-        return samples
+        if len(self.members) > 1:
+            raise ValueError("This is an average of several models. Use `members[i].samples()`.")
+        return self.members[0].samples()
 
     @property
     def parameter_names(self) -> list[str]:
@@ -92,23 +135,13 @@ class MarginalizedModel(Model):
         ]
 
     def parts(self, measure: Any = None) -> Parts:
-        """See `BQModel.parts`. The scale is among the samples, and the trend's prior is proper."""
-        return replace(self.model.parts(measure), scale=None, trend_stddev=self.trend_stddev)
-
-    def _factorize(self) -> Iterable[Snapshot]:
-        parts = self.parts()
-        parameters = map(self.model.get_parameter, self._names)
-        raw = dict(zip(map(id, parameters), self.raw_samples, strict=True))
-        return parts.snapshots(raw, parts.make_solver(reuse=True))
-
-    @cached_property
-    def _kept(self) -> list[Snapshot]:
-        return list(self._factorize())
+        """The first member's parts, whose data and measure all members share."""
+        first, *_ = (member.parts(measure) for member in self.members)
+        return first
 
     def snapshots(self) -> Iterable[Snapshot]:
         """The posteriors for the samples, a batch of them at a time."""
-        entries = len(self.weights) * self.model.train_targets.shape[-1] ** 2
-        return self._kept if entries <= _MAX_KEPT_ENTRIES else self._factorize()
+        return chain.from_iterable(member.snapshots() for member in self.members)
 
     def integral_posterior(self, measure: Any = None) -> IntegralPosterior:
         """The mixture posterior of the integral.
@@ -139,7 +172,9 @@ class MarginalizedModel(Model):
             mean, variance = snapshot.marginals(flat)
             means.append(mean)
             own = snapshot.noise.mean(-1, keepdim=True)
-            variances.append(variance + (own if given is None else given.reshape(-1)))
+            inflation = snapshot.inflation[:, None]
+            noises = own * inflation if given is None else given.reshape(-1)
+            variances.append(variance * inflation + noises)
         shape = (-1, *points.shape[:-1], 1)
         loc, matrix = torch.cat(means).reshape(shape), torch.cat(variances).reshape(*shape, 1)
         return IntegralPosterior(loc, matrix, self.weights, torch.inf, ())
@@ -157,8 +192,9 @@ class MarginalizedModel(Model):
         for snapshot in self.snapshots():
             projection = snapshot.project(points)
             means.append(projection.mean)
-            covariances.append(snapshot.covariance(projection).expand(*means[-1].shape, -1))
-            noises.append(snapshot.noise.mean(-1, keepdim=True).expand(means[-1].shape[-2], 1))
+            inflation = snapshot.inflation[:, None]
+            covariances.append(snapshot.covariance(projection) * inflation[..., None])
+            noises.append(snapshot.noise.mean(-1, keepdim=True) * inflation)
         chosen = systematic_resample(self.weights, len(self.weights))
         covariance = to_linear_operator(torch.cat(covariances, -3)[..., chosen, :, :])
         normal = ExactNormal(torch.cat(means, -2)[..., chosen, :], covariance)
@@ -168,10 +204,10 @@ class MarginalizedModel(Model):
         return posterior_transform(posterior=posterior, X=X) if posterior_transform else posterior
 
     def __repr__(self) -> str:
-        return (
-            f"MarginalizedModel({len(self.weights)} samples, log_evidence="
-            f"{self.log_evidence:.2f} ± {self.log_evidence_error:.2f})"
-        )
+        text = f"MarginalizedModel({len(self.weights)} samples"
+        if self.log_evidence is not None:
+            text += f", log_evidence={self.log_evidence:.2f} ± {self.log_evidence_error:.2f}"
+        return text + ")"
 
 
 class _Ensemble(GaussianMixturePosterior):

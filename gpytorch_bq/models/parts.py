@@ -48,7 +48,7 @@ class Parts:
     measure: Measure | InverseCDF | None = None
     solver: str = "auto"
     scale: tuple[float, float] | None = None
-    trend_stddev: Tensor | None = None
+    trend_stddev: float | None = None
 
     @property
     def dim(self) -> int:

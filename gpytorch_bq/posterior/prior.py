@@ -57,7 +57,7 @@ class Prior(TensorTree):
     covariance: Covariance
     mean: Polynomial | None = None
     trend: Basis | None = None
-    trend_stddev: Tensor | None = None
+    trend_stddev: float | None = None
     scale: tuple[float, float] | None = None
 
 

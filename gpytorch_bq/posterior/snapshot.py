@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gpytorch_bq.integrals.gram import gram_times
 from gpytorch_bq.numerics.tiling import working_set
 from gpytorch_bq.numerics.trees import TensorTree
 from gpytorch_bq.posterior.functionals import Evaluations, Functional, prior_mean
@@ -169,6 +170,26 @@ class Snapshot(TensorTree):
         return weights, prior_mean(self.prior, a.functional) - (weights @ at_nodes[..., None])[
             ..., 0
         ]
+
+    def leave_one_out(self) -> tuple[Tensor, Tensor]:
+        """`(*batch, n)` each: the error in predicting a value from the rest, and its variance."""
+        rows = self.whitening.whiten(self.values.new_ones(self.values.shape[-1]).diag())
+        if self.prior.trend is not None:
+            rows = rows - self.q @ (self.q.mT @ rows)
+        precision = rows.square().sum(-2)
+        return (rows.mT @ self.residual)[..., 0] / precision, self.scale[..., None] / precision
+
+    def mean_at(self, x: Tensor) -> Tensor:
+        """`(m,)`: the posterior mean at very many points, in O(n) each. It takes no batch axes."""
+        mean, residual = prior_mean(self.prior, Evaluations(x)), self.residual
+        if self.prior.trend is not None:
+            residual = residual - self.q @ self.trend_fit
+            coefficients = torch.linalg.solve_triangular(self.r, self.trend_fit, upper=True)
+            mean = (
+                mean + (self.level + Evaluations(x).of_basis(self.prior.trend) @ coefficients)[:, 0]
+            )
+        weights = self.whitening.whiten_transposed(residual)[:, 0]
+        return mean + gram_times(self.prior.covariance, x, self.nodes, weights)
 
     def checked(self) -> "Snapshot":
         """This snapshot, or an error that says why the prior cannot be conditioned."""

@@ -71,3 +71,28 @@ def test_a_marginalized_model_averages_its_samples():
     members = [fixed(covar_module=rbf(ell, s)) for s, ell in zip(*samples, strict=True)]
     expected = torch.stack([removed(member, x) for member in members]) @ marginal.weights
     assert_close(qIntegralVarianceReduction(marginal).variance_reduction(x), expected, rtol=1e-6)
+
+
+def test_mutual_information():
+    model, x = fixed(X[:4], Y[:4], noise=0.01), tensor([[0.6], [0.95]])
+    before = model.integral_posterior().variance
+    expected = (before / (before - removed(model, x))).log() / 2
+    assert_close(bq.acquisition.qMutualInformation(model)(x).exp(), [expected], rtol=1e-6)
+
+
+def test_uncertainty_sampling_weighs_the_variance_by_the_density():
+    model, x = fixed(measure=bq.Gaussian(0, 4), noise=0).eval(), tensor([[[1.5]], [[-3.0]]])
+    values = bq.acquisition.qUncertaintySampling(model, [2.0])(x)
+    variances = model.condition_on_observations([2.0], [0.0])(x[:, 0]).variance
+    expected = variances.log() - x.flatten() ** 2 / 8
+    assert_close(values.diff(), expected.diff(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", bq.acquisition.__all__)
+def test_a_cost_moves_the_choice(name):
+    model, build = fixed([0.5], [1.0], noise=0), getattr(bq.acquisition, name)
+    for side, cost in ((-1, lambda x: 1 + 9 * x), (1, lambda x: 10 - 9 * x[..., 0])):
+        x, _ = optimize_acqf(build(model, cost=cost), UNIT.bounds, 1, 2, 32)
+        assert side * (x - 0.5) > 0.05
+    with pytest.raises(ValueError, match="`cost`"):
+        build(model, cost=torch.zeros_like)(x)

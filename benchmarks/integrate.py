@@ -1,0 +1,99 @@
+"""`bq.integrate` with its defaults: on the Genz suite beside the peers, and on other integrands."""
+
+import argparse
+import warnings
+from functools import partial
+
+import numpy as np
+
+import gpytorch_bq as bq
+from benchmarks import peers
+from benchmarks.genz import DIFFICULTY, Genz
+from benchmarks.integrands import problems
+from benchmarks.timing import header, row, timed
+
+BUDGETS = {1: 30, 2: 60, 5: 150}
+
+
+def ours(f, measure, budget, seed, rtol=0):
+    return bq.integrate(f, measure, rtol, 0, budget, seed, as_numpy=True, progress=False)
+
+
+def outcome(result, exact):
+    """The relative error, the error in standard deviations, and whether the interval covers."""
+    error, (lower, upper) = abs(result.integral - exact), result.interval(0.95)
+    return error / abs(exact), error / result.standard_error, lower < exact < upper
+
+
+def genz(seeds):
+    header("d", "family", "our error", "best peer", "its error", "ratio", "covered")
+    ratios, outcomes, seconds = [], [], {}
+    for dim, budget in BUDGETS.items():
+        for family in DIFFICULTY:
+            errors = {peer.__name__: [] for peer in peers.INTEGRATORS}
+            for seed in seeds:
+                f = Genz.draw(family, dim, seed)
+                result, own = timed(partial(ours, f, bq.Box([0] * dim, 1), budget, seed))
+                outcomes.append(outcome(result, exact := f.exact))
+                seconds.setdefault((dim, "ours"), []).append(own)
+                for peer in peers.INTEGRATORS:
+                    (estimate, _), theirs = timed(partial(peer, f, dim, budget, seed))
+                    errors[peer.__name__].append(abs(estimate / exact - 1))
+                    seconds.setdefault((dim, peer), []).append(theirs)
+            least, best = min((np.nanmedian(values), name) for name, values in errors.items())
+            own, _, covered = np.transpose(outcomes[-len(seeds) :])
+            ratios.append(least / np.median(own))
+            row(dim, family, np.median(own), best, least, ratios[-1], int(covered.sum()))
+    _, scores, covered = np.transpose(outcomes)
+    print(f"\nGeometric mean ratio {np.exp(np.log(ratios).mean()):.1f}, worst {min(ratios):.2f}")
+    print(f"Covered {covered.mean():.1%}, over 5σ {(scores > 5).mean():.1%}")
+    print(f"Median |error|/σ {np.median(scores):.2f}")
+    header("d", "ours, s", "Emukit's loop, s", "ratio")
+    for dim in BUDGETS:
+        own, theirs = (np.mean(seconds[dim, name]) for name in ("ours", peers.emukit_loop))
+        row(dim, own, theirs, theirs / own)
+
+
+def beyond(seeds):
+    header(
+        "integrand", "budget", "our error", "Sobol's", "covered", "worst σ", "false successes", "s"
+    )
+    for name, (f, measure, budget, given) in problems(0).items():
+
+        def by_sobol(count, seed, f=f, measure=measure):
+            return f(bq.designs.sobol(measure, count, seed).numpy()).mean() * float(measure.mass)
+
+        exact = by_sobol(2**22, 0) if given is None else given
+        results, seconds = zip(
+            *(timed(partial(ours, f, measure, budget, s)) for s in seeds), strict=True
+        )
+        errors, scores, covered = np.transpose([outcome(result, exact) for result in results])
+        sobol = [abs(by_sobol(2 ** round(np.log2(budget)), seed) / exact - 1) for seed in seeds]
+        stopped = [ours(f, measure, budget, seed, rtol=1e-2) for seed in seeds]
+        false = sum(r.success and abs(r.integral / exact - 1) > 1e-2 for r in stopped)
+        cells = np.median(errors), np.median(sobol), int(covered.sum()), scores.max(), false
+        row(name, budget, *cells, np.mean(seconds))
+
+
+def large(seeds):
+    header("family, d = 10, n = 1,000", "error", "in σ", "s")
+    for family in DIFFICULTY:
+        f = Genz.draw(family, 10, seeds[0])
+        result, seconds = timed(partial(ours, f, bq.Box([0] * 10, 1), 1000, seeds[0]))
+        row(family, *outcome(result, f.exact)[:2], seconds)
+
+
+def main():
+    parts = {"genz": genz, "beyond": beyond, "large": large}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--first-seed", type=int, default=100, help="0 to 23 were used in tuning")
+    parser.add_argument("--draws", type=int, default=20)
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    for name in args.parts:
+        parts[name](range(args.first_seed, args.first_seed + args.draws))
+
+
+if __name__ == "__main__":
+    main()

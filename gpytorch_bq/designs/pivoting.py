@@ -1,0 +1,54 @@
+"""Choosing nodes one by one among candidates, by rank-one updates of their covariance."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gpytorch_bq.numerics.cholesky import JITTER
+
+
+class Pivoting:
+    """A pivoted Cholesky factorization of the covariance among m candidates.
+
+    Args:
+        column: Gives the covariance of all candidates with one of them, `(m,)`.
+        variance: `(m,)`: their variances.
+        limit: The most candidates that will be chosen.
+        noise: `(m,)`: the variance of observing one, round-off included. By default the jitter.
+        with_integral: `(m,)`: their covariance with the integral.
+    """
+
+    def __init__(
+        self,
+        column: Callable[[int], Tensor],
+        variance: Tensor,
+        limit: int,
+        noise: Tensor | None = None,
+        with_integral: Tensor | None = None,
+    ) -> None:
+        self._column, self.variance = column, variance.clone()
+        self.noise = JITTER * variance + 1e-300 if noise is None else noise
+        self.with_integral = torch.zeros_like(variance) if with_integral is None else with_integral
+        self._rows = variance.new_empty(limit, len(variance))
+        self.free = torch.ones_like(variance)
+        self.chosen: list[int] = []
+
+    def choose(self, index: int) -> None:
+        """Condition on one candidate."""
+        earlier = self._rows[: len(self.chosen)]
+        unit = (self.variance[index] + self.noise[index]).rsqrt()
+        row = torch.addmv(self._column(index), earlier.mT, earlier[:, index], alpha=-1) * unit
+        self._rows[len(self.chosen)] = row
+        self.with_integral = self.with_integral - self.with_integral[index] * unit * row
+        self.variance.addcmul_(row, row, value=-1).clamp_min_(0)
+        self.free[index] = 0
+        self.chosen.append(index)
+
+    def gains(self) -> Tensor:
+        """`(m,)`: how much of the integral's variance each candidate would remove."""
+        return self.with_integral.square() / (self.variance + self.noise)
+
+    def choose_best(self, scores: Tensor) -> None:
+        """Condition on the free candidate with the highest of these non-negative scores."""
+        self.choose(int(((scores + 1e-300) * self.free).argmax()))

@@ -1,0 +1,138 @@
+"""One kernel family of the default model, and the search for its hyperparameters.
+
+The search needs no gradients. Each step is two batches of likelihoods: a stencil that gives slopes
+and curvatures, and a few points along the Newton step that they suggest.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from gpytorch.kernels import Kernel, ScaleKernel
+from torch import Tensor
+from torch.distributions import Gamma
+
+from gpytorch_bq.models.hyperparameters import Raw
+from gpytorch_bq.models.model import BQModel
+from gpytorch_bq.numerics.constraints import LogScale
+from gpytorch_bq.numerics.scales import spread_of
+from gpytorch_bq.posterior import Snapshot
+from gpytorch_bq.posterior.prior import weak_scale_prior
+from gpytorch_bq.solvers import Solver
+
+_COMMON_STDDEV, _OWN_STDDEV, _EXTRA_STDDEV = 1.5, 0.8, 4.0
+"""The prior: of the average log lengthscale, of each about that average, and of the extra one."""
+_LOG_NUGGET = -5.0
+_STEP = 0.3
+
+
+class Family:
+    """A kernel with lengthscales to learn, and at most one more parameter.
+
+    The coordinates z are the log lengthscales, relative to `unit`, and then that parameter: the
+    log outputscale where there is known noise, or the log of learned noise relative to the scale.
+
+    Args:
+        kernel: With a log-scale constraint on its lengthscale.
+        dim: The number of coordinates.
+        unit: `(lengthscales,)`: a typical value of each.
+        noise: The known noise variance, or None to learn it.
+        warped: Whether it is a model of the logarithm of the values.
+
+    Attributes:
+        regularity: The Matérn ν: infinite for RBF, and 0 for a family that learns noise.
+        center: The best coordinates so far.
+        score: Their log posterior density, comparable between families on the same data.
+        count: The number of nodes at the last step.
+    """
+
+    def __init__(
+        self, kernel: Kernel, dim: int, unit: Tensor, noise: float | None, warped: bool
+    ) -> None:
+        self.regularity: float = 0.0 if noise is None else getattr(kernel, "nu", math.inf)
+        self.noise, self.warped, self._log_unit = noise, warped, unit.log()
+        self._lengthscale = kernel.double().raw_lengthscale
+        if noise:
+            kernel = ScaleKernel(kernel, outputscale_constraint=LogScale())
+        origin = unit.new_ones(1, dim)
+        self._parts = BQModel(origin, origin[:, 0], covar_module=kernel, noise=noise).parts()
+        self._extra = kernel.raw_outputscale if noise else None
+        if noise is None:
+            self._extra = self._parts.likelihood.raw_noise
+        extras = unit.new_zeros(int(self._extra is not None))
+        self._common = torch.cat([torch.ones_like(unit), extras])
+        self.center, self.score, self.count = 0 * self._common, -math.inf, 0
+
+    def observe(self, nodes: Tensor, values: Tensor, solver: Solver) -> None:
+        """Take the data, which a warped family takes as logarithms."""
+        variance = float(spread_of(values)) ** 2
+        scale = None if self.noise else weak_scale_prior(len(values) - 1, variance)
+        self._parts = replace(self._parts, nodes=nodes, values=values, scale=scale)
+        self._solver, self._log_extra = solver, math.log(variance) if self.noise else _LOG_NUGGET
+
+    def _raw(self, z: Tensor) -> Raw:
+        count = len(self._log_unit)
+        raw = {id(self._lengthscale): (z[..., :count] + self._log_unit).unsqueeze(-2)}
+        if self._extra is not None:
+            extra = z[..., count] + self._log_extra
+            raw[id(self._extra)] = extra.reshape(z.shape[:-1] + self._extra.shape)
+        return raw
+
+    def snapshot(self) -> Snapshot:
+        """The posterior at the best coordinates."""
+        return self._parts.snapshot_at(self._raw(self.center), self._solver, samples=False)
+
+    def model(self, x: Tensor, measure: Any) -> BQModel:
+        """A model of its own with the same posterior as `snapshot`."""
+        parts = self._parts
+        prior = parts.scale and Gamma(*parts.values.new_tensor(parts.scale))
+        model = BQModel(
+            x,
+            parts.values,
+            parts.likelihood,
+            measure=measure,
+            covar_module=parts.covar_module,
+            scale_prior=prior,
+        )
+        raw, copy = self._raw(self.center), model.detached_copy().requires_grad_(False)
+        for own, shared in zip(copy.parameters(), model.parameters(), strict=True):
+            own.copy_(raw[id(shared)])
+        return copy.eval()
+
+    def _scores(self, z: Tensor) -> Tensor:
+        logs, extra = z[:, : len(self._log_unit)], z[:, len(self._log_unit) :]
+        average = logs.mean(-1, keepdim=True)
+        deviations = [
+            average / _COMMON_STDDEV,
+            (logs - average) / _OWN_STDDEV,
+            extra / _EXTRA_STDDEV,
+        ]
+        penalty = torch.cat(deviations, -1).square().sum(-1) / 2
+        scores = self._parts.log_likelihoods(self._raw(z), self._solver) - penalty
+        return scores.clamp_min(-1e100)
+
+    def step(self) -> float:
+        """Move toward the most probable coordinates, and return how much the score rose."""
+        if not self.count:
+            z = self._common * self._common.new_tensor([-2.5, -1.5, -0.7, 0, 0.7, 1.5])[:, None]
+            self.center = z[self._scores(z).argmax()]
+        axes = torch.ones_like(self._common).diag()
+        if len(self._log_unit) > 1:
+            axes = torch.cat([self._common[None], axes])
+        stencil = self.center + _STEP * torch.cat([0 * axes[:1], axes, -axes])
+        scores = self._scores(stencil)
+        above, below = scores[1:].chunk(2)
+        curvature = ((2 * scores[0] - above - below) / _STEP**2).clamp_min(0.1)
+        moves = ((above - below) / (2 * _STEP) / curvature).clamp(-1.5, 1.5)[:, None] * axes
+        # The lengthscales mostly move together, so separate that from how they differ.
+        along, across = moves[0], moves[1:].sum(0)
+        across = across - self._common * (across @ self._common) / self._common.sum()
+        mixes = along.new_tensor([[1, 1], [0.5, 0.5], [1, 0.3], [2, 1]])
+        trials = self.center + mixes @ torch.stack([along, across])
+        points, scores = torch.cat([stencil, trials]), torch.cat([scores, self._scores(trials)])
+        self.center, self.score = points[scores.argmax()], float(scores.max())
+        self.count = len(self._parts.values)
+        if self.warped:  # The Jacobian, less the share of the constant that is integrated out.
+            self.score -= float(self._parts.values.mean()) * (self.count - 1)
+        return float(scores.max() - scores[0])
