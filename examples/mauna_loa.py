@@ -50,7 +50,7 @@ def plot(marginal, posteriors, years, ppm, withheld, path):
     figure.savefig(path, dpi=130)
 
 
-def main(path, nlive=None):
+def main(path, **options):
     years, ppm = monthly_co2()
     withheld = (years > GAP[0]) & (years < GAP[1])
     model = bq.BQModel(
@@ -59,7 +59,7 @@ def main(path, nlive=None):
         measure=bq.Box(*GAP, normalize=True),
         covar_module=bq.kernels.SpectralMixtureKernel(num_mixtures=4),
     )
-    marginal = bq.marginalize(model, seed=0, nlive=nlive)
+    marginal = bq.marginalize(model, seed=0, **options)
     model.fit().requires_grad_(False)
     posteriors = {
         "marginalized": marginal.integral_posterior(),

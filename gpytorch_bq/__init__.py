@@ -1,5 +1,8 @@
 """Bayesian quadrature for PyTorch and GPyTorch: integrals with error bars."""
 
+import importlib
+from types import ModuleType
+
 from gpytorch_bq import acquisition, designs, kernels
 from gpytorch_bq.integrals import integrate_once, integrate_twice
 from gpytorch_bq.integration import (
@@ -24,7 +27,7 @@ from gpytorch_bq.measures import (
 )
 from gpytorch_bq.measures.base import NoFormulaError
 from gpytorch_bq.models import rules
-from gpytorch_bq.models.marginalized import MarginalizedModel
+from gpytorch_bq.models.marginalized import MarginalizedModel, StaleSamplesWarning
 from gpytorch_bq.models.means import PolynomialMean
 from gpytorch_bq.models.model import BQModel
 from gpytorch_bq.models.stock import integral_posterior
@@ -49,6 +52,7 @@ __all__ = [
     "PolynomialMean",
     "Product",
     "Sphere",
+    "StaleSamplesWarning",
     "TruncatedGaussian",
     "acquisition",
     "designs",
@@ -60,3 +64,9 @@ __all__ = [
     "marginalize",
     "rules",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "plots":  # Only they need matplotlib.
+        return importlib.import_module("gpytorch_bq.plots")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

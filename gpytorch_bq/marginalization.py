@@ -1,25 +1,40 @@
 """`marginalize`: integrate a model's hyperparameters out by nested sampling."""
 
+import math
+import os
+from collections.abc import Sequence
+from concurrent.futures import Executor
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from gpytorch.models import ExactGP
 
-from gpytorch_bq.models.marginalized import MarginalizedModel, Member, systematic_resample
-from gpytorch_bq.models.model import BQModel
-from gpytorch_bq.nested.run import HyperparameterTarget, run_nested
+from gpytorch_bq.models.marginalized import MarginalizedModel, systematic_resample
+from gpytorch_bq.models.member import Member
+from gpytorch_bq.models.stock.conversion import as_bq_model
+from gpytorch_bq.nested.run import Settings
+from gpytorch_bq.nested.runs import merged, run_all
+from gpytorch_bq.nested.target import HyperparameterTarget
 from gpytorch_bq.numerics.inputs import as_count
 from gpytorch_bq.numerics.scales import spread_of
 
 
 def marginalize(
-    model: BQModel,
+    model: ExactGP | Sequence[ExactGP],
     *,
     seed: int | None = None,
+    priors: str = "default",
+    runs: int = 4,
     nlive: int | None = None,
     slices: int | None = None,
-    dlogz: float = 0.1,
+    dlogz: float = 0.5,
+    dynamic: bool = False,
     num_samples: int = 512,
+    executor: Executor | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> MarginalizedModel:
     """Average a model over all its trainable hyperparameters, weighted by how well they fit.
@@ -28,23 +43,60 @@ def marginalize(
     the data, and are free of units. The model itself is not changed.
 
     Args:
-        model: A model without batch axes. It need not be fitted.
-        seed: Makes the run repeatable.
-        nlive: The number of live points: by default 200, or 10 per hyperparameter if that is more.
-            Time grows in proportion, and the error of log Z falls with its square root.
+        model: A `BQModel` or another `ExactGP`, without batch axes. It need not be fitted. A list
+            of models of the same data is averaged over by their evidence.
+        seed: Makes the result repeatable.
+        priors: "default", or "published" for the spectral-mixture and noise priors of Simpson,
+            Lalchand and Rasmussen (2021).
+        runs: How many independent runs to merge. Their scatter gives the error of log Z; a single
+            run has only dynesty's own error, which misses lost peaks.
+        nlive: The live points of each run: by default 100, or 4 per hyperparameter if that is more.
         slices: The slices taken to decorrelate each new point; by default 3 more than there are
             hyperparameters.
-        dlogz: Stop once the live points could add no more than this to log Z.
-        num_samples: How many samples the result keeps.
+        dlogz: End a run once its live points could add no more than this to log Z. They are then
+            added in.
+        dynamic: Whether dynesty then adds live points where the posterior's mass is.
+        num_samples: How many samples the result keeps of each model.
+        executor: Where the runs go: a process pool, or Dask's `client.get_executor()`. By default
+            they share torch's threads.
+        checkpoint: A folder in which the runs save their progress. The same call resumes them.
         progress: Whether to show a progress bar.
     """
-    if not isinstance(model, BQModel):
-        raise TypeError(f"`model` must be a BQModel, not {type(model).__name__}.")
     if not dlogz > 0:
         raise ValueError(f"`dlogz` must be positive, not {dlogz}.")
-    num_samples = as_count(num_samples, "num_samples")
-    model = model.detached_copy()
-    parts = model.parts()
+    runs, num_samples = as_count(runs, "runs"), as_count(num_samples, "num_samples")
+    several = isinstance(model, list | tuple)
+    targets = [_target(each, priors) for each in (model if several else [model])]
+    _check_same_data(targets)
+    plans = [
+        Settings(
+            as_count(nlive or max(100, 4 * target.size), "nlive", 2 * target.size + 2),
+            as_count(slices or 3 + target.size, "slices"),
+            dlogz,
+            dynamic,
+        )
+        for target in targets
+    ]
+    rng, marginals = np.random.default_rng(seed), []
+    for i, (target, settings) in enumerate(zip(targets, plans, strict=True)):
+        folder = None if checkpoint is None else Path(checkpoint, f"model-{i}")
+        seeds = rng.integers(2**63, size=runs).tolist()
+        run, error = merged(run_all(target, settings, seeds, folder, executor, progress))
+        like = target.parts.values
+        chosen = systematic_resample(like.new_tensor(run.results.importance_weights()), num_samples)
+        with torch.no_grad():
+            raw = target.prior.raw(like.new_tensor(run.results.samples_u)[chosen])
+        member = Member(target.parts.owner, raw, scale=None, trend_stddev=target.parts.trend_stddev)
+        marginal = MarginalizedModel([member], like.new_ones(num_samples))
+        marginal.results, marginal.log_evidence = run.results, float(run.results.logz[-1])
+        marginal.log_evidence_error = error
+        marginal.num_likelihood_calls, marginal.num_failed_factorizations = run.calls, run.failures
+        marginals.append(marginal)
+    return _by_evidence(marginals) if several else marginals[0]
+
+
+def _target(model: ExactGP, priors: str) -> HyperparameterTarget:
+    parts = as_bq_model(model).parts()
     if parts.batch_shape:
         raise ValueError("`model` has batch axes. Marginalize each of its members separately.")
     if (parts.values == parts.values[0]).all():
@@ -52,28 +104,33 @@ def marginalize(
             "The values in `train_y` are all equal, so they say nothing of the function's scale "
             "and the error bar would shrink to zero. Add evaluations that differ."
         )
-    trend_stddev = 3 * float(spread_of(parts.values))
-    target = HyperparameterTarget(replace(parts, scale=None, trend_stddev=trend_stddev))
+    # The evidence needs proper priors: the scale is sampled, and the trend gets a wide one.
+    parts = replace(parts, scale=None, trend_stddev=3 * float(spread_of(parts.values)))
+    target = HyperparameterTarget(parts, priors)
     if not target.size:
         raise ValueError("`model` has no trainable hyperparameters. Call `integral_posterior()`.")
-    results = run_nested(
-        target,
-        np.random.default_rng(seed),
-        nlive=as_count(nlive or max(200, 10 * target.size), "nlive", 2 * target.size + 2),
-        slices=as_count(slices or 3 + target.size, "slices"),
-        dlogz=dlogz,
-        progress=progress,
-    )
-    weights = parts.values.new_tensor(results.importance_weights())
-    chosen = parts.values.new_tensor(results.samples_u)[systematic_resample(weights, num_samples)]
-    with torch.no_grad():
-        raw = target.prior.raw(chosen)
-    marginal = MarginalizedModel(
-        [Member(model, raw, scale=None, trend_stddev=trend_stddev)], weights.new_ones(num_samples)
-    )
-    marginal.results = results
-    marginal.log_evidence = float(results.logz[-1])
-    marginal.log_evidence_error = float(results.logzerr[-1])
-    marginal.num_likelihood_calls = target.calls
-    marginal.num_failed_factorizations = target.failures
-    return marginal
+    return target
+
+
+def _check_same_data(targets: list[HyperparameterTarget]) -> None:
+    if not targets:
+        raise ValueError("`model` is an empty list.")
+    first, *others = (target.parts for target in targets)
+    for other in others:
+        same_data = other.nodes.equal(first.nodes) and other.values.equal(first.values)
+        if not same_data or repr(other.measure) != repr(first.measure):
+            raise ValueError("Models are compared by evidence only on the same data and measure.")
+
+
+def _by_evidence(marginals: list[Any]) -> MarginalizedModel:
+    """The average, for models that were equally probable before the data."""
+    evidences = marginals[0].weights.new_tensor([m.log_evidence for m in marginals])
+    shares = list(zip(evidences.softmax(0).tolist(), marginals, strict=True))
+    weights = torch.cat([share * marginal.weights for share, marginal in shares])
+    average = MarginalizedModel([marginal.members[0] for marginal in marginals], weights)
+    average.alternatives = tuple(marginals)
+    average.log_evidence = float(evidences.logsumexp(0)) - math.log(len(marginals))
+    average.log_evidence_error = math.hypot(*(p * m.log_evidence_error for p, m in shares))
+    average.num_likelihood_calls = sum(m.num_likelihood_calls for m in marginals)
+    average.num_failed_factorizations = sum(m.num_failed_factorizations for m in marginals)
+    return average

@@ -1,7 +1,9 @@
+import matplotlib
 import pytest
 import torch
 from hypothesis import settings
 
+matplotlib.use("agg")
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 

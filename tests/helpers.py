@@ -1,7 +1,9 @@
 """Builders and oracles. The oracles use a kernel's `forward` and SciPy, never our integrals."""
 
 import itertools
+from contextlib import contextmanager
 
+import distributed
 import gpytorch
 import numpy as np
 import torch
@@ -96,3 +98,14 @@ def integrate_posterior(predict, measure, order=10, **options):
     normal = predict(torch.cat([x1, x2]))
     between = normal.covariance_matrix[..., : len(x1), len(x1) :]
     return normal.mean[..., : len(x1)] @ w1, between @ w2 @ w1
+
+
+@contextmanager
+def local_cluster():
+    """A client of two Dask worker processes on loopback."""
+    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    with (
+        distributed.LocalCluster(n_workers=2, **options) as cluster,
+        cluster.get_client() as client,
+    ):
+        yield client

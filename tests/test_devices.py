@@ -1,5 +1,8 @@
 """Everything runs on the data's device: on CUDA if there is one, and by a stand-in if not."""
 
+from concurrent.futures import Executor, Future
+from unittest import mock
+
 import gpytorch
 import pytest
 import torch
@@ -22,6 +25,17 @@ class OneDevice(TorchDispatchMode):
         if len({t.device for t in tensors if t.ndim}) > 1:
             raise AssertionError(f"{func} mixes devices")
         return func(*args, **(kwargs or {}))
+
+
+class InThisThread(Executor):
+    """The stand-in's modes do not reach other threads."""
+
+    def __init__(self, *_):
+        pass
+
+    def submit(self, job, *args):
+        (future := Future()).set_result(job(*args))
+        return future
 
 
 def strictly(job):
@@ -58,7 +72,10 @@ def use(model):
 
 def fit_and_marginalize(model):
     model.fit()
-    marginal = bq.marginalize(model, seed=0, nlive=16, slices=2, num_samples=8, progress=False)
+    with mock.patch("gpytorch_bq.nested.runs.ThreadPoolExecutor", InThisThread):
+        marginal = bq.marginalize(
+            model, seed=0, runs=1, nlive=16, slices=2, num_samples=8, progress=False
+        )
     x = model.train_inputs[0][:2]
     results = [*marginal.integral_posterior().interval(), marginal.predictive(x).log_prob([0, 1])]
     return [*results, bq.acquisition.qIntegralVarianceReduction(marginal)(x)]

@@ -5,14 +5,12 @@ import runpy
 from pathlib import Path
 
 import gpytorch
-import matplotlib
 import pytest
 
 import gpytorch_bq as bq
 from gpytorch_bq.integrals.decompose import FORMULAS
 
 ROOT = Path(__file__).parent.parent
-matplotlib.use("agg")
 
 
 def example(name):
@@ -61,7 +59,7 @@ def test_the_table_of_kernels_and_measures():
 
 
 def test_the_demo(tmp_path):
-    posteriors, truth = example("mauna_loa")(tmp_path / "plot.png", nlive=40)
+    posteriors, truth = example("mauna_loa")(tmp_path / "plot.png", nlive=40, runs=1)
     lower, upper = posteriors["marginalized"].interval(0.95)
     assert truth - 3 < lower < truth < upper < truth + 3
     assert (tmp_path / "plot.png").stat().st_size > 10_000
@@ -74,3 +72,9 @@ def test_the_classical_rules():
 def test_the_designs(tmp_path):
     curves = example("designs")(tmp_path / "plot.png", counts=(4, 16))
     assert min(curves, key=lambda name: curves[name][-1]) == "jointly optimized"
+
+
+def test_nuts_agrees_with_nested_sampling():
+    by_nuts, by_nesting = example("hmc")(samples=60)
+    assert abs(by_nuts.mean - by_nesting.mean) < 0.3 * by_nesting.stddev
+    assert 0.7 < by_nuts.stddev / by_nesting.stddev < 1.4

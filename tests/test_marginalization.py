@@ -1,6 +1,11 @@
 """Nested sampling against brute-force integration over the hyperparameters, and stock dynesty."""
 
+import multiprocessing
 import pickle
+import shutil
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from unittest import mock
 
 import dynesty
 import gpytorch
@@ -16,7 +21,9 @@ from gpytorch.means import ZeroMean
 from scipy import special, stats
 
 import gpytorch_bq as bq
-from tests.helpers import assert_close, tensor
+from gpytorch_bq.nested.target import HyperparameterTarget
+from tests.helpers import assert_close, local_cluster, tensor
+from tests.models.test_drop_in import Stock
 
 RNG = np.random.default_rng(1)
 X = np.sort(RNG.random(12))
@@ -71,7 +78,7 @@ def brute_force():
 
 @pytest.fixture(scope="module")
 def marginal():
-    return bq.marginalize(with_priors(), seed=0, nlive=1000, progress=False)
+    return bq.marginalize(with_priors(), seed=0, nlive=250, progress=False)
 
 
 def test_against_brute_force(marginal, brute_force):
@@ -142,7 +149,7 @@ def test_it_is_repeatable_shows_progress_and_leaves_the_model_alone(capsys):
         bq.marginalize(model, seed=s, nlive=30, progress=p)
         for s, p in ((1, True), (1, False), (2, False))
     ]
-    assert "logz" in capsys.readouterr().err
+    assert "log Z" in capsys.readouterr().err
     assert runs[0].log_evidence == runs[1].log_evidence != runs[2].log_evidence
     assert model.integral_posterior().mean == before
     assert torch.get_rng_state().equal(state)
@@ -163,7 +170,7 @@ def test_default_priors_are_free_of_units(modules):
     def run(start, width, level, size):
         measure = bq.Box(start, start + width, normalize=True)
         model = bq.BQModel(start + width * X, level + size * Y, measure=measure, **modules())
-        return bq.marginalize(model, seed=0, nlive=40, progress=False)
+        return bq.marginalize(model, seed=0, runs=1, nlive=40, progress=False)
 
     found, expected = run(2e4, 1e3, 1e-5, 1e-8), run(0, 1, 0, 1)
     assert_close(found.log_evidence + 12 * np.log(1e-8), expected.log_evidence, atol=1e-4)
@@ -190,7 +197,7 @@ def test_a_users_own_kernel_gives_the_same_run():
             return (-((lags / self.lengthscale[0, 0]) ** 2) / 2).exp()
 
     own, stock = (
-        bq.marginalize(with_priors(cls), seed=0, nlive=12, num_samples=20, progress=False)
+        bq.marginalize(with_priors(cls), seed=0, runs=1, nlive=12, num_samples=20, progress=False)
         for cls in (Own, gpytorch.kernels.RBFKernel)
     )
     assert_close(own.log_evidence, stock.log_evidence, rtol=1e-7)
@@ -202,7 +209,7 @@ def test_exact_values_keep_a_small_error_bar():
     model = bq.BQModel(
         x, 1 + np.sin(3 * x), measure=bq.Box(0, 1), covar_module=ScaleKernel(bq.kernels.RBFKernel())
     )
-    posterior = bq.marginalize(model, seed=0, nlive=50, progress=False).integral_posterior()
+    posterior = bq.marginalize(model, seed=0, runs=1, nlive=50, progress=False).integral_posterior()
     assert abs(posterior.mean - 1 - (1 - np.cos(3)) / 3) < 3 * posterior.stddev < 1e-5
 
 
@@ -218,11 +225,6 @@ def test_values_that_are_all_equal_give_no_certainty():
         ({"covar_module": bq.kernels.RBFKernel(batch_shape=torch.Size([2]))}, "batch axes"),
         ({"covar_module": bq.kernels.BrownianKernel(), "noise": 0.1}, "no trainable"),
         (
-            {"covar_module": gpytorch.kernels.SpectralDeltaKernel(1, 2)},
-            "`covar_module.Z`.*Register",
-        ),
-        ({"likelihood": GaussianLikelihood(priors.HorseshoePrior(0.1))}, "no quantile function"),
-        (
             {"likelihood": GaussianLikelihood(priors.UniformPrior(0.0, 1.0), GreaterThan(2.0))},
             "no mass within its constraint",
         ),
@@ -231,3 +233,149 @@ def test_values_that_are_all_equal_give_no_certainty():
 def test_what_cannot_be_sampled_is_refused(changes, message):
     with pytest.raises(ValueError, match=message):
         bq.marginalize(bq.BQModel(tensor(X), Y, **changes))
+
+
+def quickly(model, **options):
+    return bq.marginalize(model, **{"seed": 0, "nlive": 40, "runs": 2, "progress": False} | options)
+
+
+def test_dynamic_sampling(brute_force):
+    dynamic = quickly(with_priors(), nlive=100, dynamic=True)
+    assert abs(dynamic.log_evidence - brute_force["log_evidence"]) < 3 * dynamic.log_evidence_error
+    assert_close(dynamic.integral_posterior().stddev, brute_force["stddev"], rtol=0.1)
+    assert dynamic.results.samples_n.max() > 200
+
+
+def test_runs_on_processes_and_on_dask_equal_local_ones():
+    expected = quickly(with_priors())
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as executor:
+        assert_close(quickly(with_priors(), executor=executor).log_evidence, expected.log_evidence)
+    with local_cluster() as client:
+        found = quickly(with_priors(), executor=client.get_executor())
+    assert_close(found.integral_posterior().mean, expected.integral_posterior().mean)
+    assert found.num_likelihood_calls == expected.num_likelihood_calls
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_interrupted_run_resumes(dynamic, tmp_path):
+    whole, budget = quickly(with_priors(), dynamic=dynamic), iter(range(150))
+    computed = HyperparameterTarget.log_likelihoods
+
+    def interrupted(self, u):
+        if next(budget, None) is None:
+            raise KeyboardInterrupt
+        return computed(self, u)
+
+    threads = torch.get_num_threads()
+    with (
+        mock.patch.object(HyperparameterTarget, "log_likelihoods", interrupted),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        quickly(with_priors(), dynamic=dynamic, checkpoint=tmp_path)
+    assert torch.get_num_threads() == threads
+    resumed = quickly(with_priors(), dynamic=dynamic, checkpoint=tmp_path)
+    assert resumed.log_evidence == whole.log_evidence
+    assert resumed.num_likelihood_calls < whole.num_likelihood_calls - 1000
+    with pytest.raises(ValueError, match="another model"):
+        quickly(bq.BQModel(X, 2 * Y), checkpoint=tmp_path)
+
+
+def test_version_1_of_the_checkpoint_opens(tmp_path):
+    (tmp_path / "model-0").mkdir()
+    shutil.copy(Path(__file__).with_name("nested") / "run_v1.npz", tmp_path / "model-0/run-0.npz")
+    resumed = quickly(with_priors(), seed=None, nlive=10, runs=1, checkpoint=tmp_path)
+    assert resumed.num_likelihood_calls < 30
+    (tmp_path / "model-0/run-0.npz").write_text("notes")
+    with pytest.raises(ValueError, match="damaged"):
+        quickly(with_priors(), checkpoint=tmp_path)
+
+
+def test_a_stock_exact_gp():
+    ours = with_priors()
+    stock = Stock(tensor(X), tensor(Y), ours.likelihood)
+    stock.mean_module, stock.covar_module = ours.mean_module, ours.covar_module
+    assert quickly(stock).integral_posterior(BOX).mean == quickly(ours).integral_posterior().mean
+
+
+def test_a_kernel_with_parameters_of_unknown_kinds():
+    marginal = quickly(
+        bq.BQModel(X, Y, covar_module=gpytorch.kernels.SpectralDeltaKernel(1, 2)), runs=1
+    )
+    assert marginal.samples["covar_module.Z"].std(0).min() > 0
+    assert marginal.predictive(X).log_prob(Y).mean() > stats.norm(0, Y.std()).logpdf(Y).mean()
+
+
+def test_new_data_reweight_the_samples(marginal, brute_force):
+    updated = marginal.condition_on_observations([NEW_X], [NEW_Y])
+    assert_close(
+        updated.log_evidence - marginal.log_evidence, np.log(brute_force["density"]), atol=0.06
+    )
+    fresh = quickly(with_priors().condition_on_observations([NEW_X], [NEW_Y]), nlive=200)
+    found, expected = updated.integral_posterior(), fresh.integral_posterior()
+    assert abs(found.mean - expected.mean) < 0.15 * expected.stddev
+    assert_close(found.stddev, expected.stddev, rtol=0.1)
+    assert not updated.needs_new_run
+    with pytest.warns(bq.StaleSamplesWarning, match="bq.marginalize"):
+        assert marginal.condition_on_observations([0.5, 0.501], [-3, 3]).needs_new_run
+
+
+def test_sampled_functions_have_the_predictive_distribution(marginal):
+    draws, predictive = (
+        marginal.sample_functions([NEW_X, NEW_X + 1e-4], 1000),
+        marginal.predictive([NEW_X], 0),
+    )
+    assert stats.kstest(predictive.cdf(draws[:, :1]).flatten(), "uniform").pvalue > 0.01
+    assert draws.diff().abs().max() < 0.02
+
+
+def test_samples_from_elsewhere():
+    scale, length, noise, weights = np.array([[1, 2], [0.2, 0.4], [0.01, 0.1], [0.25, 0.75]])
+    samples = {
+        "covar_module.outputscale": scale,
+        "covar_module.base_kernel.lengthscale_prior": length,
+        "likelihood.noise_covar.noise": noise,
+    }
+    marginal = bq.MarginalizedModel.from_samples(with_priors(), samples, weights)
+    _, means, _, densities = by_numpy(scale, length, noise)
+    assert_close(marginal.integral_posterior().mean, weights @ means, rtol=1e-8)
+    assert_close(
+        marginal.predictive([NEW_X]).log_prob([NEW_Y]).exp(), [weights @ densities], rtol=1e-8
+    )
+    with pytest.raises(ValueError, match="has 'length'"):
+        bq.MarginalizedModel.from_samples(with_priors(), {"length": length})
+
+
+@pytest.fixture(scope="module")
+def two_sinusoids():
+    x = np.linspace(0, 10, 100)
+    y = (
+        np.sin(2 * np.pi * 0.7 * x)
+        + 0.5 * np.sin(2 * np.pi * 2.3 * x)
+        + 0.2 * np.random.default_rng(0).normal(size=100)
+    )
+    kernels = [bq.kernels.SpectralMixtureKernel(1), bq.kernels.SpectralMixtureKernel(2), None]
+    models = [bq.BQModel(x, y, measure=BOX, covar_module=kernel) for kernel in kernels]
+    return bq.marginalize(models, seed=0, runs=2, progress=False)
+
+
+def test_the_evidence_finds_both_frequencies(two_sinusoids):
+    evidences = [each.log_evidence for each in two_sinusoids.alternatives]
+    assert_close(two_sinusoids.model_probabilities, special.softmax(evidences))
+    assert two_sinusoids.model_probabilities[1] > 0.999
+    best = two_sinusoids.alternatives[1]
+    assert_close(
+        best.samples["covar_module.mixture_means"].median(0).values.flatten(), [0.7, 2.3], atol=0.02
+    )
+    assert_close(two_sinusoids.integral_posterior().mean, best.integral_posterior().mean, atol=1e-3)
+    assert 0 < best.log_evidence_error < 2
+
+
+def test_the_plots(two_sinusoids):
+    best = two_sinusoids.alternatives[1]
+    frequency, density = bq.plots.spectrum(best).lines[0].get_data()
+    assert abs(frequency[density.argmax()] - 0.7) < 0.02
+    assert 0.3 < np.trapezoid(density, frequency) < 3
+    mean = bq.plots.prediction(best, [1, 2]).lines[0].get_ydata()
+    assert_close(mean, best.predictive([1, 2]).mean)
+    _, axes = bq.plots.corner(best, dims=[0, 3])
+    assert [ax.get_xlabel() for ax in axes[-1]] == ["log₁₀ noise", "mixture_means[0]"]

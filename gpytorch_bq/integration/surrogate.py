@@ -18,7 +18,8 @@ from gpytorch_bq.integration.estimate import Estimate, mixture, without_evidence
 from gpytorch_bq.integration.family import Family
 from gpytorch_bq.measures import InverseCDF, Measure, Sphere
 from gpytorch_bq.measures.base import NoFormulaError
-from gpytorch_bq.models.marginalized import MarginalizedModel, Member
+from gpytorch_bq.models.marginalized import MarginalizedModel
+from gpytorch_bq.models.member import Member
 from gpytorch_bq.models.model import BQModel
 from gpytorch_bq.models.warped import Cubature, ExponentialIntegral, LogWarpedModel, cubature_size
 from gpytorch_bq.numerics.constraints import LogScale

@@ -23,6 +23,9 @@ from gpytorch_bq.numerics.scales import resolvable_cycles, spread_of
 from gpytorch_bq.posterior import Evaluations
 from gpytorch_bq.posterior.functionals import prior_mean
 
+TREND_SHARE = 0.4
+"""In one dimension, the prior probability that a spectral component is a trend."""
+
 
 @dataclass(frozen=True)
 class Guess:
@@ -33,12 +36,14 @@ class Guess:
         quantile: The default prior, as a map from uniform variables to z.
         limits: The range of z that ML-II searches.
         center: None for a positive value on a log scale.
+        trend: For a spectral component, the mean and standard deviation of z if it is a trend.
     """
 
     unit: Tensor
     quantile: Callable[[Tensor], Tensor]
     limits: tuple[Tensor | float, Tensor | float]
     center: Tensor | float | None = None
+    trend: tuple[float, float] | None = None
 
     def value(self, z: Tensor) -> Tensor:
         """From the coordinate to the user's units."""
@@ -71,10 +76,14 @@ def _noise_quantile(u: Tensor) -> Tensor:
     return 4 * u.log() - 0.3 * (-u).log1p()
 
 
-def _frequency_quantile(highest: Tensor, signed: Tensor, u: Tensor) -> Tensor:
-    """A power law up to the highest frequency, with a third of its mass below one cycle."""
+def _frequency_quantile(highest: Tensor, signed: Tensor, trends: float, u: Tensor) -> Tensor:
+    """A share of trends near 0, then a power law with a third of its mass below one cycle."""
     u = torch.where(signed, 2 * u - 1, u)
-    return u.sign() * highest * u.abs() ** (highest.log() / math.log(3)).clamp_min(1)
+    size = u.abs()
+    waves = highest * ((size - trends) / (1 - trends)).clamp_min(0) ** (
+        highest.log() / math.log(3)
+    ).clamp_min(1)
+    return u.sign() * waves.maximum(0.1 * size.clamp_max(trends) / (trends or 1))
 
 
 def guesses(parts: Parts) -> dict[int, Guess]:
@@ -161,11 +170,22 @@ def _of_leaf(
         ours = isinstance(kernel, kernels.SpectralMixtureKernel)
         # The stock kernel multiplies one mixture per dimension, and its frequencies have no sign.
         total = variance if ours else variance ** (1 / dim)
-        yield "mixture_weights", _amplitude(total / kernel.num_mixtures)
-        yield "mixture_scales", _log_normal(0.25 / span, 2.0, (-6, 4))
+        weights = _log_normal(total / kernel.num_mixtures * math.e, 1.5, (-12, 5))
+        scales, trends = _log_normal(0.6 / span, 1.2, (-6, 4)), 0.0
+        if dim == 1:
+            # A series often rides on a slow swell, far larger than the piece of it that was seen.
+            # Allowing for one is what widens the error bars of a forecast.
+            weights = replace(
+                _amplitude(total / kernel.num_mixtures),
+                trend=(math.log(20 * kernel.num_mixtures), 1.0),
+            )
+            scales = replace(_log_normal(0.5 / span, 1.5, (-6, 4)), trend=(math.log(0.3), 0.5))
+            trends = TREND_SHARE
+        yield "mixture_weights", weights
+        yield "mixture_scales", scales
         highest = resolvable_cycles(x)
         signed = (torch.arange(dim, device=x.device) > 0) & ours
-        quantile = partial(_frequency_quantile, highest, signed)
+        quantile = partial(_frequency_quantile, highest, signed, trends)
         yield "mixture_means", Guess(1 / span, quantile, (-highest, highest), 0.0)
 
 

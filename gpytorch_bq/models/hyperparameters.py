@@ -71,9 +71,9 @@ class RegisteredPrior:
 class Hyperparameters:
     """The trainable parameters of a model's mean, kernel and likelihood."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, guess: Callable[[Parts], dict[int, Guess]] = guesses) -> None:
         self.parts = parts
-        known = guesses(parts)
+        known = guess(parts)
         modules = parts.mean_module, parts.covar_module, parts.likelihood
         used = {id(p) for module in modules for p in module.parameters() if p.requires_grad}
         self.entries: list[Hyperparameter] = []
@@ -81,9 +81,10 @@ class Hyperparameters:
         for name, parameter, constraint in parts.owner.named_parameters_and_constraints():
             if id(parameter) in used:
                 columns = slice(self.size, self.size + parameter.numel())
-                guess = known.get(id(parameter))
                 name = name.replace("raw_", "")  # noqa: PLW2901
-                self.entries.append(Hyperparameter(name, parameter, constraint, guess, columns))
+                self.entries.append(
+                    Hyperparameter(name, parameter, constraint, known.get(id(parameter)), columns)
+                )
                 self.size = columns.stop
         self.priors = [
             RegisteredPrior(f"{path}.{name}".lstrip("."), path, *registered)

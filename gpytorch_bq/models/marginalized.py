@@ -1,8 +1,7 @@
 """A GP averaged over weighted samples of its hyperparameters."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
-from functools import cached_property
+import warnings
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any, Self
 
@@ -14,69 +13,19 @@ from botorch.posteriors.fully_bayesian import GaussianMixturePosterior
 from linear_operator import to_linear_operator
 from torch import Tensor, nn
 
-from gpytorch_bq.models.hyperparameters import Raw
+from gpytorch_bq.models.member import Member
 from gpytorch_bq.models.model import BQModel
 from gpytorch_bq.models.noise import as_noise
 from gpytorch_bq.models.normal import ExactNormal, with_noise
 from gpytorch_bq.models.parts import Parts
+from gpytorch_bq.numerics.inputs import as_count, as_weights
 from gpytorch_bq.posterior import Evaluations, IntegralPosterior, Snapshot
 
-_MAX_KEPT_ENTRIES = 2**26
-"""Factorizations are kept up to 512 MB in all, and beyond that computed again for each use."""
+_FEWEST_EFFECTIVE_SAMPLES = 30
 
 
-class Member(nn.Module):
-    """One model, with samples of its parameters.
-
-    Args:
-        model: The model, which must not change afterwards.
-        raw: The samples, along a leading axis.
-        **options: Fields of `Parts` that differ from the model's own.
-    """
-
-    def __init__(self, model: BQModel, raw: Raw, **options: Any) -> None:
-        super().__init__()
-        self.model, self.options = model, options
-        self.names = [name for name, p in model.named_parameters() if id(p) in raw]
-        self.raw = nn.ParameterList(raw[id(model.get_parameter(name))] for name in self.names)
-        self.requires_grad_(False)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.__dict__.pop("_kept", None)
-        return super()._apply(fn, recurse)
-
-    def parts(self, measure: Any = None) -> Parts:
-        """See `BQModel.parts`."""
-        return replace(self.model.parts(measure), **self.options)
-
-    def samples(self) -> dict[str, Tensor]:
-        """Each sampled hyperparameter in the user's units."""
-        samples = {}
-        for name, raw in zip(self.names, self.raw, strict=True):
-            constraint = self.model.constraint_for_parameter_name(name)
-            value = raw.data if constraint is None else constraint.transform(raw.data)
-            samples[name.replace("raw_", "")] = value
-        return samples
-
-    def with_model(self, change: Callable[[BQModel], BQModel]) -> "Member":
-        """The same samples, for a changed copy of the model."""
-        model = change(self.model)
-        raw = zip(map(model.get_parameter, self.names), self.raw, strict=True)
-        return Member(model, {id(parameter): samples for parameter, samples in raw}, **self.options)
-
-    def _factorize(self) -> Iterable[Snapshot]:
-        parts = self.parts()
-        raw = dict(zip(map(id, map(self.model.get_parameter, self.names)), self.raw, strict=True))
-        return parts.snapshots(raw, parts.make_solver(reuse=True))
-
-    @cached_property
-    def _kept(self) -> list[Snapshot]:
-        return list(self._factorize())
-
-    def snapshots(self) -> Iterable[Snapshot]:
-        """The posteriors for the samples, a batch of them at a time."""
-        entries = len(self.raw[0]) * self.model.train_targets.shape[-1] ** 2
-        return self._kept if entries <= _MAX_KEPT_ENTRIES else self._factorize()
+class StaleSamplesWarning(UserWarning):
+    """New data have left few of a marginalized model's samples with any weight."""
 
 
 class MarginalizedModel(Model):
@@ -94,6 +43,7 @@ class MarginalizedModel(Model):
         num_likelihood_calls: How many marginal likelihoods were computed.
         num_failed_factorizations: How many of those failed, and so counted as zero.
         results: dynesty's own results, whose `samples` have the columns of `parameter_names`.
+        alternatives: For an average of several models, each one's own result.
     """
 
     _is_ensemble = True
@@ -103,12 +53,92 @@ class MarginalizedModel(Model):
     num_likelihood_calls: int | None = None
     num_failed_factorizations: int | None = None
     results: Any = None
+    alternatives: tuple["MarginalizedModel", ...] = ()
 
     def __init__(self, members: Iterable[Member], weights: Tensor) -> None:
         super().__init__()
         self.members: Any = nn.ModuleList(members)
         self.register_buffer("weights", weights / weights.sum())
         self.eval()
+
+    @classmethod
+    def from_samples(cls, model: BQModel, samples: Mapping[str, Any], weights: Any = None) -> Self:
+        """The mixture over hyperparameters that were sampled elsewhere, as by HMC.
+
+        Args:
+            model: The model. Parameters without samples keep their values.
+            samples: Values in the user's units along a leading axis. The keys are those of
+                `samples`, or the names of registered priors, as Pyro gives them.
+            weights: The samples' weights, equal by default.
+        """
+        if not isinstance(model, BQModel) or model.parts().batch_shape:
+            raise TypeError("`model` must be a BQModel without batch axes.")
+        member = Member.from_values(model.detached_copy(), samples)
+        given = [1] * len(member) if weights is None else weights
+        marginal = cls([member], as_weights(given, "weights", len(member)).to(member.raw[0].device))
+        for snapshot in marginal.snapshots():
+            snapshot.checked()
+        return marginal
+
+    @property
+    def model_probabilities(self) -> Tensor:
+        """`(members,)`: the posterior probability of each model that is averaged over."""
+        return torch.stack([w.sum() for w in self.weights.split([len(m) for m in self.members])])
+
+    @property
+    def effective_sample_size(self) -> float:
+        """How many equally weighted samples these are worth."""
+        return float(1 / self.weights.square().sum())
+
+    @property
+    def needs_new_run(self) -> bool:
+        """Whether reweighting has left under 30 effective samples, and under half of all."""
+        fewest = min(_FEWEST_EFFECTIVE_SAMPLES, len(self.members[0]) / 2)
+        return self.effective_sample_size < fewest
+
+    def condition_on_observations(self, X: Any, Y: Any, noise: Any = None, **_: Any) -> Self:
+        """A new mixture with more data, in which each sample is reweighted by how it predicts them.
+
+        It warns if that `needs_new_run`. The arguments are as for `BQModel`, without batch axes.
+        """
+        members = [
+            m.with_model(lambda model: model.condition_on_observations(X, Y, noise))
+            for m in self.members
+        ]
+        if members[0].parts().batch_shape:
+            raise ValueError("A marginalized model takes one set of new data, without batch axes.")
+        updated = type(self)(members, self.weights)
+        after, before = (
+            torch.cat([s.log_likelihood for s in m.snapshots()]) for m in (updated, self)
+        )
+        log_weights = self.weights.log() + after - before
+        updated.weights = log_weights.softmax(0).detach()
+        if self.log_evidence is not None and self.log_evidence_error is not None:
+            updated.log_evidence = self.log_evidence + float(log_weights.logsumexp(0))
+            added = float((updated.weights - self.weights).square().sum())
+            updated.log_evidence_error = (self.log_evidence_error**2 + added) ** 0.5
+        if updated.needs_new_run:
+            warnings.warn(
+                f"The new data leave {updated.effective_sample_size:.1f} effective samples, so the "
+                "error bars cannot be trusted. Call `bq.marginalize` on a model with all the data.",
+                StaleSamplesWarning,
+                stacklevel=2,
+            )
+        return updated
+
+    def sample_functions(self, x: Any, count: int = 1) -> Tensor:
+        """`(count, n)`: functions at the points `(n, d)`, each from one sample's GP."""
+        points, count = self.parts().evaluations(x), as_count(count, "count")
+        if points.x.ndim > 2:
+            raise ValueError("`x` must have the shape (n, d).")
+        chosen = torch.multinomial(self.weights, count, replacement=True)
+        draws = points.x.new_empty(count, len(points.x))
+        owners = [(member, i) for member in self.members for i in range(len(member))]
+        for index in chosen.unique().tolist():
+            member, row = owners[index]
+            posterior = IntegralPosterior.of(member.snapshot(row), points, joint=True)
+            draws[chosen == index] = posterior.rsample(int((chosen == index).sum()))
+        return draws
 
     @property
     def num_outputs(self) -> int:

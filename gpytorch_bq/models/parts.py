@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from gpytorch.likelihoods import Likelihood
 from gpytorch.means import Mean
 from torch import Tensor
 
-from gpytorch_bq.integrals.covariance import Stacked
+from gpytorch_bq.integrals.covariance import Covariance, Stacked
 from gpytorch_bq.integrals.decompose import decompose
 from gpytorch_bq.integrals.opaque import is_opaque
 from gpytorch_bq.integrals.polynomials import monomials
@@ -121,9 +122,14 @@ class Parts:
 
     def snapshots(self, raw: Mapping[int, Tensor], solver: Solver) -> Iterator[Snapshot]:
         """The posteriors for many samples, in batches that suit the device."""
-        count, size = len(next(iter(raw.values()))), self.values.shape[-1]
-        for span in spans(count, 8 * working_set(self.nodes.device) // size**2):
+        count = len(next(iter(raw.values())))
+        for span in spans(count, 8 * working_set(self.nodes.device) // solver.entries(self._kind)):
             yield self.snapshot_at({key: t[span] for key, t in raw.items()}, solver, samples=True)
+
+    @cached_property
+    def _kind(self) -> Covariance:
+        """A covariance with the structure of all that these parts can have."""
+        return decompose(self.covar_module, self.dim).detach()
 
     def log_likelihoods(self, raw: Mapping[int, Tensor], solver: Solver) -> Tensor:
         """`(samples,)`: the log marginal likelihoods; −inf where the factorization fails."""

@@ -1,14 +1,15 @@
 """The map from the unit cube to a model's hyperparameters, which is how dynesty takes a prior."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 
 import torch
-from gpytorch.priors import SmoothedBoxPrior
+from gpytorch.priors import Prior, SmoothedBoxPrior
 from torch import Tensor, distributions, nn
 
 from gpytorch_bq.measures.base import normal_quantile
+from gpytorch_bq.models.guesses import TREND_SHARE
 from gpytorch_bq.models.hyperparameters import (
     Hyperparameter,
     Hyperparameters,
@@ -16,6 +17,7 @@ from gpytorch_bq.models.hyperparameters import (
     RegisteredPrior,
 )
 from gpytorch_bq.numerics.modules import substituted
+from gpytorch_bq.numerics.scales import spread_of
 from gpytorch_bq.numerics.univariate import Univariate
 
 Quantile = Callable[[Tensor], Tensor]
@@ -39,6 +41,17 @@ class UnitCubePrior:
                 )
             registered |= {entry.name: (prior, direct) for entry, direct in targets}
         self._maps = [self._map_of(entry, registered.get(entry.name)) for entry in space]
+        self._switches = [self._switch_of(entry, registered) for entry in space]
+
+    def _switch_of(self, entry: Hyperparameter, registered: Container[str]) -> int | None:
+        """The first column of the frequencies that say which of its components are trends."""
+        if entry.guess is None or entry.guess.trend is None or entry.name in registered:
+            return None
+        name = entry.name.rpartition("mixture_")[0] + "mixture_means"
+        lower, upper = entry.range()
+        if name in registered or (lower > 1e-200).any() or upper.isfinite().any():
+            return None
+        return next((other.columns.start for other in self.space if other.name == name), None)
 
     def _map_of(
         self, entry: Hyperparameter, registered: tuple[RegisteredPrior, bool] | None
@@ -46,15 +59,12 @@ class UnitCubePrior:
         """The map from uniform variables to the value, and whether it is the data's guess."""
         if registered is not None:
             prior, direct = registered
-            quantile = _quantile_of(prior)
+            quantile = _quantile_of(prior, entry)
             if not direct:
                 quantile = partial(self._through_setter, entry, prior, quantile)
             return _restricted(quantile, entry, required=True), False
         if entry.guess is None:
-            raise ValueError(
-                f"`{entry.name}` is of a kind that has no default prior. Register a prior for it, "
-                "or freeze it with `requires_grad_(False)`."
-            )
+            return _restricted(_about_current_value(entry), entry, required=False), False
         return _restricted(partial(_guessed, entry), entry, required=False), True
 
     def _through_setter(
@@ -74,8 +84,16 @@ class UnitCubePrior:
     def raw(self, u: Tensor) -> Raw:
         """The raw parameters of points `(samples, size)`."""
         raw: Raw = {}
-        for entry, (quantile, guessed) in zip(self.space, self._maps, strict=True):
-            value = quantile(entry.take(u))
+        for entry, (quantile, guessed), switch in zip(
+            self.space, self._maps, self._switches, strict=True
+        ):
+            own = entry.take(u)
+            value = quantile(own)
+            if switch is not None and entry.guess is not None and entry.guess.trend is not None:
+                frequencies = u[:, switch : switch + entry.parameter.numel()].reshape(own.shape)
+                mean, stddev = entry.guess.trend
+                as_trend = entry.guess.value(mean + stddev * normal_quantile(own))
+                value = as_trend.where(frequencies < TREND_SHARE, value)
             value = value - self.space.pivot(entry, raw) if guessed else value
             raw[id(entry.parameter)] = entry.raw(value)
         return raw
@@ -86,12 +104,22 @@ class UnitCubePrior:
         return torch.cat([entry.value(raw).reshape(len(u), -1) for entry, raw in pairs], -1)
 
 
+def _about_current_value(entry: Hyperparameter) -> Quantile:
+    """For a parameter of unknown kind, the only unit at hand is its own size."""
+    current = entry.value(entry.parameter).detach().double()
+    if (entry.range()[0] >= 0).all():
+        return lambda u: current * (2 * normal_quantile(u)).exp()
+    return lambda u: (
+        current + 2 * spread_of(current.reshape(-1), centered=False) * normal_quantile(u)
+    )
+
+
 def _guessed(entry: Hyperparameter, u: Tensor) -> Tensor:
     assert entry.guess is not None
     return entry.guess.value(entry.guess.quantile(u))
 
 
-def _quantile_of(registered: RegisteredPrior) -> Quantile:
+def _quantile_of(registered: RegisteredPrior, entry: Hyperparameter) -> Quantile:
     prior = registered.prior
     if getattr(prior, "_transform", None) is None:
         if isinstance(prior, SmoothedBoxPrior):
@@ -99,11 +127,31 @@ def _quantile_of(registered: RegisteredPrior) -> Quantile:
         scalar = Univariate(prior)
         if scalar.source is not prior or type(prior).icdf is not distributions.Distribution.icdf:
             return scalar.icdf
-    raise ValueError(
-        f"The prior `{registered.name}`, a {type(prior).__name__}, has no quantile function, which "
-        "nested sampling needs. Use a Normal, LogNormal, HalfNormal, HalfCauchy, Gamma, Uniform or "
-        "SmoothedBox prior, without a `transform`."
+    lower, upper = entry.range()
+    if prior.event_shape.numel() > 1 or prior.batch_shape.numel() > 1 or (lower < 0).any():
+        raise ValueError(
+            f"The prior `{registered.name}`, a {type(prior).__name__}, has no quantile function, "
+            "which nested sampling needs. Use a scalar prior, such as a Normal or a Uniform."
+        )
+    return _tabulated_quantile(
+        prior, max(float(lower.min()), 1e-30), min(float(upper.max()), 1e30), lower
     )
+
+
+def _tabulated_quantile(prior: Prior, lowest: float, highest: float, like: Tensor) -> Quantile:
+    """From the density of a positive quantity alone, by the trapezoid rule in its logarithm."""
+    logs = torch.linspace(
+        math.log(lowest), math.log(highest), 2**17, dtype=like.dtype, device=like.device
+    )
+    log_density = prior.log_prob(logs.exp()[:, None]).reshape(-1) + logs
+    cdf = torch.cumulative_trapezoid(log_density.nan_to_num(-math.inf, -math.inf).softmax(0))
+    cdf = torch.cat([cdf.new_zeros(1), cdf / cdf[-1]])
+
+    def quantile(u: Tensor) -> Tensor:
+        i = torch.searchsorted(cdf, u.contiguous()).clamp(1, len(cdf) - 1)
+        return torch.lerp(logs[i - 1], logs[i], (u - cdf[i - 1]) / (cdf[i] - cdf[i - 1])).exp()
+
+    return quantile
 
 
 def _smoothed_box_quantile(prior: SmoothedBoxPrior, u: Tensor) -> Tensor:

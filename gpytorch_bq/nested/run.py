@@ -1,89 +1,132 @@
-"""One run of dynesty over a model's hyperparameters."""
+"""One run of dynesty over a model's hyperparameters, with its likelihoods in batches."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import dynesty
 import numpy as np
-import torch
+from dynesty.internal_samplers import RSliceSampler, SamplerReturn
 from dynesty.utils import Results
-from threadpoolctl import threadpool_limits
 
-from gpytorch_bq.models.hyperparameters import Hyperparameters
-from gpytorch_bq.models.parts import Parts
-from gpytorch_bq.nested.priors import UnitCubePrior
-from gpytorch_bq.nested.slices import BatchedSliceSampler
+from gpytorch_bq.nested.journal import Journal
+from gpytorch_bq.nested.slices import walk
+from gpytorch_bq.nested.target import HyperparameterTarget
 from gpytorch_bq.numerics.tiling import recycle_temporaries
 
+Report = Callable[[int], None]
+"""Is told of each batch's size, and may raise to end the run."""
 
-class HyperparameterTarget:
-    """A model's marginal likelihood on the unit cube: NumPy outside, the model's device inside.
 
-    Attributes:
-        calls: How many likelihoods were computed.
-        failures: How many of those could not be factorized, and so count as zero.
-    """
+@dataclass(frozen=True)
+class Settings:
+    """See `bq.marginalize`."""
 
-    def __init__(self, parts: Parts) -> None:
-        self.parts = parts
-        self.prior = UnitCubePrior(Hyperparameters(parts))
-        self.size = self.prior.space.size
-        self.solver = parts.make_solver(reuse=True)
+    nlive: int
+    slices: int
+    dlogz: float
+    dynamic: bool
+
+
+@dataclass(frozen=True)
+class Run:
+    """dynesty's results, the likelihoods that were computed, and how many of those failed."""
+
+    results: Results
+    calls: int
+    failures: int
+
+
+class _Session:
+    """The state that dynesty's copies of the sampler share."""
+
+    def __init__(
+        self, target: HyperparameterTarget, journal: Journal, report: Report | None
+    ) -> None:
+        self.target, self.journal, self.report = target, journal, report
+        self.canonical = target.canonical
         self.calls = self.failures = 0
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "HyperparameterTarget":
-        return self  # dynesty copies its sampler, and the counts must not fork.
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Session":
+        return self
 
-    @torch.no_grad()
     def log_likelihoods(self, u: np.ndarray) -> np.ndarray:
-        raw = self.prior.raw(self.parts.values.new_tensor(u))
-        found = self.parts.log_likelihoods(raw, self.solver).cpu().numpy()
+        found = self.target.log_likelihoods(u)
         self.calls += len(found)
         self.failures += int(np.isneginf(found).sum())
+        if self.report is not None:
+            self.report(len(found))
         return found
 
-    @torch.no_grad()
-    def values(self, u: np.ndarray) -> np.ndarray:
-        return self.prior.values(self.parts.values.new_tensor(u)).cpu().numpy()
 
+class _BatchedSampler(RSliceSampler):
+    """dynesty would hand each queued chain to a pool. Here `prepare_sampler` finishes them all."""
 
-def _unbatched(_: np.ndarray) -> None:
-    raise RuntimeError("dynesty asked for a single point, so this version of it is not supported.")
+    def prepare_sampler(
+        self, loglstar: float, points: Any, seeds: Any, nested_sampler: Any, **_: Any
+    ) -> list[SamplerReturn]:
+        session: _Session = self.input_kwargs["session"]
+        queue = session.journal.replay(loglstar, len(points))
+        if queue is None:
+            rng, slices = np.random.default_rng(seeds[0]), self.sampler_kwargs["slices"]
+            queue = walk(session, np.array(points), nested_sampler.live_u, loglstar, slices, rng)
+            session.journal.append(loglstar, queue)
+        return [SamplerReturn(u, u, *rest, [], None, None) for u, *rest in zip(*queue, strict=True)]
+
+    @staticmethod
+    def sample(args: SamplerReturn) -> SamplerReturn:
+        return args
 
 
 def run_nested(
     target: HyperparameterTarget,
-    rng: np.random.Generator,
-    *,
-    nlive: int,
-    slices: int,
-    dlogz: float,
-    progress: bool,
-) -> Results:
-    """Run dynesty's static sampler, with every likelihood computed in a batch."""
+    settings: Settings,
+    seed: int,
+    checkpoint: Path | None = None,
+    report: Report | None = None,
+) -> Run:
+    """Sample on the unit cube, and give the results' `samples` in the user's units."""
     recycle_temporaries()
-    u = rng.uniform(1e-15, 1 - 1e-15, (nlive, target.size))
-    log_likelihoods = target.log_likelihoods(u)
-    if np.isfinite(log_likelihoods).sum() <= target.size:
+    journal = Journal(checkpoint, seed)
+    session, rng = _Session(target, journal, report), np.random.default_rng(journal.seed)
+    u = target.canonical(rng.uniform(1e-15, 1 - 1e-15, (settings.nlive, target.size)))
+    live = [u, u.copy(), session.log_likelihoods(u)]
+    journal.check_opening(live[2])
+    if np.isfinite(live[2]).sum() <= target.size:
         raise ValueError(
             "The kernel's matrix is not positive definite for almost any draw of the priors. "
             "Check that `covar_module` is a valid kernel in this dimension."
         )
-    # NumPy's idle threads would otherwise spin on the cores that torch needs.
-    with threadpool_limits(1, "blas"):
-        sampler = dynesty.NestedSampler(
-            _unbatched,
-            _unbatched,
-            target.size,
-            nlive=nlive,
-            sample=BatchedSliceSampler(target=target, slices=slices),
-            live_points=[u, target.values(u), log_likelihoods],
-            rstate=rng,
-            pool=SimpleNamespace(map=map),
-            # A fifth of this queue is overtaken by the threshold before its turn; of more, more.
-            queue_size=nlive // 2,
-        )
-        # End the opening phase, in which dynesty would draw from the prior one point at a time.
-        sampler.update_bound_if_needed(-np.inf, force=True)
-        sampler.run_nested(dlogz=dlogz, print_progress=progress, save_bounds=False)
-    return sampler.results
+    options = {
+        "loglikelihood": lambda point: session.log_likelihoods(point[None])[0],
+        "prior_transform": np.copy,
+        "ndim": target.size,
+        "nlive": settings.nlive,
+        "bound": "none",
+        "sample": _BatchedSampler(session=session, slices=settings.slices),
+        "rstate": rng,
+        "pool": SimpleNamespace(map=map),
+        # A fifth of this queue is overtaken by the threshold before its turn; of more, more.
+        "queue_size": settings.nlive // 2,
+        # This ends the opening phase, which draws from the prior one point at a time.
+        "first_update": {"min_ncall": 0, "min_eff": 100.0},
+    }
+    try:
+        if settings.dynamic:
+            sampler = dynesty.DynamicNestedSampler(**options)
+            sampler.run_nested(
+                live_points=live,
+                dlogz_init=settings.dlogz,
+                n_effective=10 * settings.nlive,
+                print_progress=False,
+            )
+        else:
+            sampler = dynesty.NestedSampler(**options, live_points=live)
+            sampler.run_nested(dlogz=settings.dlogz, print_progress=False)
+    finally:
+        journal.save()
+    fields = sampler.results.asdict()
+    fields["samples"] = target.values(fields["samples_u"])
+    return Run(Results(fields), session.calls, session.failures)

@@ -1,94 +1,116 @@
-"""A dynesty sampler that advances a whole queue of slice-sampling chains together."""
+"""Slice sampling within a likelihood contour, for many chains at once.
 
-from typing import Any, Protocol
+Each slice shrinks an interval and never steps out, which is exact too (Neal 2003, section 4) and
+takes fewer likelihoods. Some slices run along one coordinate across the whole cube: they move a
+loose parameter however tight the others are, and can carry a frequency to another peak. The rest
+run along the difference of two live points, which has the contour's own size and orientation.
+"""
+
+from typing import Protocol
 
 import numpy as np
-from dynesty.internal_samplers import RSliceSampler, SamplerReturn
 
-_CALLS_PER_SLICE = 3.0
+_AXIS_SHARE = 0.5
+_DIFFERENCES_PER_INTERVAL = 2.0
+_EDGE = 1e-15
 
 
 class Target(Protocol):
-    """A posterior on the unit cube, for many points `(count, size)` at once."""
+    """A likelihood on the unit cube, for many points `(count, size)` at once."""
 
     def log_likelihoods(self, u: np.ndarray) -> np.ndarray:
         """`(count,)`."""
 
-    def values(self, u: np.ndarray) -> np.ndarray:
-        """`(count, size)`: the parameters."""
+    def canonical(self, u: np.ndarray) -> np.ndarray:
+        """Of the points that differ only in the order of a mixture's components, one."""
 
 
-class BatchedSliceSampler(RSliceSampler):
-    """Slice sampling along random directions, with one batch of likelihoods per step.
-
-    dynesty would hand each queued chain to a pool. Here `prepare_sampler` finishes them all, and
-    `sample` only passes the results on. Each slice shrinks a wide interval placed at random, and
-    never steps out: that is exact too (Neal 2003, section 4), and takes half the likelihoods.
-
-    Args:
-        target: The batched likelihood.
-        slices: How many slices each chain takes.
-    """
-
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.target: Target = kwargs["target"]
-        self.scale = 4.0
-
-    def prepare_sampler(
-        self, loglstar: float, points: Any, axes: Any, seeds: Any, **_: Any
-    ) -> list[SamplerReturn]:
-        slices = self.sampler_kwargs["slices"]
-        rng = np.random.default_rng(seeds[0])
-        u, log_likelihoods, calls = _walk(
-            self.target, np.array(points), self.scale * np.array(axes), loglstar, slices, rng
-        )
-        surplus = calls.mean() / slices - _CALLS_PER_SLICE
-        self.scale = min(self.scale * np.exp(-np.clip(surplus, -1, 1) / 2), 100.0)
-        chains = zip(u, self.target.values(u), log_likelihoods, calls, strict=True)
-        return [SamplerReturn(*chain, [], None, None) for chain in chains]
-
-    @staticmethod
-    def sample(args: SamplerReturn) -> SamplerReturn:
-        return args
-
-
-def _walk(
+def walk(
     target: Target,
-    u: np.ndarray,
-    axes: np.ndarray,
+    starts: np.ndarray,
+    live: np.ndarray,
     threshold: float,
     slices: int,
     rng: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Move each point within {log likelihood > threshold}; also return its value and its calls."""
-    count, size = u.shape
-    log_likelihoods, calls, left = np.empty(count), np.zeros(count, int), np.full(count, slices)
-    direction, interval = np.empty_like(u), np.empty((count, 2))
+    """Move each start within {log likelihood > threshold}, keeping the uniform distribution there.
+
+    Returns:
+        The new points, their log likelihoods, and how many likelihoods each took.
+    """
+    u, live, count = target.canonical(starts), target.canonical(live), len(starts)
+    directions, on_axis = _directions(u, live, slices, rng)
+    log_likelihoods, calls, done = np.empty(count), np.zeros(count, int), np.zeros(count, int)
+    interval = np.empty((count, 2))
     starting = active = np.arange(count)
     while len(active):
-        unit = rng.standard_normal((len(starting), size))
-        unit /= np.linalg.norm(unit, axis=1, keepdims=True)
-        direction[starting] = np.einsum("cij,cj->ci", axes[starting], unit)
-        interval[starting] = _first_intervals(u[starting], direction[starting], rng)
-        step = rng.uniform(interval[active, 0], interval[active, 1], len(active))
-        proposal = np.clip(u[active] + step[:, None] * direction[active], 1e-15, 1 - 1e-15)
+        turn = starting, done[starting]
+        interval[starting] = _first_intervals(u[starting], directions[turn], on_axis[turn], rng)
+        turn = active, done[active]
+        step, proposal = _propose(
+            target, u[active], directions[turn], on_axis[turn], interval, active, rng
+        )
         found = target.log_likelihoods(proposal)
         calls[active] += 1
         # An interval that has shrunk to nothing lies on the threshold, up to round-off.
         inside = (found > threshold) | (np.abs(step) < 1e-18)
-        starting, missed = active[inside], active[~inside]
-        u[starting], log_likelihoods[starting] = proposal[inside], found[inside]
-        interval[missed, (step[~inside] > 0).astype(int)] = step[~inside]
-        left[starting] -= 1
-        active = active[left[active] > 0]
+        moved = active[inside]
+        u[moved], log_likelihoods[moved] = proposal[inside], found[inside]
+        interval[active[~inside], (step[~inside] > 0).astype(int)] = step[~inside]
+        done[moved] += 1
+        starting, active = moved[done[moved] < slices], active[done[active] < slices]
     return u, log_likelihoods, calls
 
 
-def _first_intervals(u: np.ndarray, direction: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """`(count, 2)`: steps one direction long that cover 0 at a random place, cut to the cube."""
+def _directions(
+    starts: np.ndarray, live: np.ndarray, slices: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """`(count, slices, size)`, and which of them are axes."""
+    count, size = starts.shape
+    first, second = live[rng.integers(len(live), size=(2, count, slices))]
+    # A line through the chain's own start and another live point would favor that point.
+    unusable = [
+        (a == b).all(-1)
+        for a, b in ((first, second), (first, starts[:, None]), (second, starts[:, None]))
+    ]
+    on_axis = (rng.random((count, slices)) < _AXIS_SHARE) | np.any(unusable, 0)
+    axes = np.eye(size)[rng.integers(size, size=(count, slices))]
+    return np.where(on_axis[..., None], axes, _DIFFERENCES_PER_INTERVAL * (first - second)), on_axis
+
+
+def _first_intervals(
+    u: np.ndarray, direction: np.ndarray, on_axis: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """`(count, 2)`: the cube's whole width, or one direction's length at a random place in it."""
     with np.errstate(divide="ignore"):
         walls = np.stack([-u, 1 - u]) / direction
     start = -rng.random(len(u))
-    lower, upper = walls.min(0).max(1), walls.max(0).min(1)
-    return np.stack([np.maximum(start, lower), np.minimum(start + 1, upper)], 1)
+    lower, upper = np.where(on_axis, [[-1], [1]], [start, start + 1])
+    return np.stack(
+        [np.maximum(lower, walls.min(0).max(1)), np.minimum(upper, walls.max(0).min(1))], 1
+    )
+
+
+def _propose(
+    target: Target,
+    u: np.ndarray,
+    direction: np.ndarray,
+    on_axis: np.ndarray,
+    interval: np.ndarray,
+    chains: np.ndarray,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray]:
+    """A step in each chain's interval, and the canonical point that it leads to.
+
+    A random axis is blind to the order of components, so its points may be reordered. A difference
+    is not, so for it a change of order is a miss, which shrinks the interval at no cost.
+    """
+    step, proposal, open_ = np.empty(len(u)), np.empty_like(u), np.arange(len(u))
+    while len(open_):
+        lower, upper = interval[chains[open_]].T
+        step[open_] = lower + (upper - lower) * rng.random(len(open_))
+        points = np.clip(u[open_] + step[open_, None] * direction[open_], _EDGE, 1 - _EDGE)
+        proposal[open_] = target.canonical(points)
+        open_ = open_[~on_axis[open_] & (proposal[open_] != points).any(1)]
+        interval[chains[open_], (step[open_] > 0).astype(int)] = step[open_]
+    return step, proposal

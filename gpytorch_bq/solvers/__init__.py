@@ -4,6 +4,7 @@ from torch import Tensor
 
 from gpytorch_bq.solvers.base import Solver, Whitening
 from gpytorch_bq.solvers.dense import DenseSolver
+from gpytorch_bq.solvers.toeplitz import ToeplitzSolver, is_regular
 
 __all__ = ["DenseSolver", "Solver", "Whitening", "check_solver", "make_solver"]
 
@@ -19,5 +20,6 @@ def check_solver(name: str) -> str:
 
 def make_solver(name: str, nodes: Tensor, *, reuse: bool = False) -> Solver:
     """The named solver. With `reuse` it prepares for many covariances on the same nodes."""
-    check_solver(name)
+    if check_solver(name) == "auto" and reuse and is_regular(nodes):
+        return ToeplitzSolver(nodes)
     return DenseSolver(nodes, reuse=reuse)

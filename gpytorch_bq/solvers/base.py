@@ -30,5 +30,8 @@ class Solver(Protocol):
 
     nodes: Tensor
 
+    def entries(self, covariance: Covariance) -> int:
+        """About how many numbers it holds for each member of a batch like this covariance."""
+
     def factorize(self, covariance: Covariance, noise: Tensor) -> Whitening:
         """The whitening map, for noise variances of shape `(*batch, n or 1)`."""

@@ -13,6 +13,14 @@ from gpytorch_bq.numerics.cholesky import JITTER, Cholesky
 _MAX_KEPT_LAGS = 2**19
 """Beyond this many numbers, kept differences no longer fit the cache and tiles are faster."""
 
+Layout = tuple[ListedPairs, Tensor]
+"""Pairs to evaluate, and for each entry of the matrix, row by row, the one that fills it."""
+
+
+def lag_resolution(nodes: Tensor) -> Tensor:
+    """`(d,)`: lags closer than this differ only by the rounding of the nodes."""
+    return 2.0**-50 * nodes.detach().abs().amax(-2)
+
 
 class DenseSolver:
     """Works with any covariance, in O(n³) time.
@@ -27,23 +35,47 @@ class DenseSolver:
         self.nodes, self._jitter = nodes, jitter
         self._keeps_lags = reuse and nodes.numel() * nodes.shape[-2] // 2 <= _MAX_KEPT_LAGS
 
+    def entries(self, covariance: Covariance) -> int:
+        """About how many numbers it holds for each member of a batch."""
+        return self.nodes.shape[-2] ** 2
+
     def factorize(self, covariance: Covariance, noise: Tensor) -> Cholesky:
         """The whitening map, for noise variances of shape `(*batch, n or 1)`."""
         if self._keeps_lags:
-            return Cholesky.of(partial(self._from_triangle, covariance), noise, self._jitter)
+            return Cholesky.of(partial(self._from_layout, covariance), noise, self._jitter)
         return Cholesky.of(partial(lower_gram, covariance, self.nodes), noise, self._jitter)
 
+    def _from_layout(self, covariance: Covariance) -> Tensor:
+        pairs, entries = self._lag_table if covariance.stationary else self._triangle
+        values = covariance.evaluate(pairs)
+        matrix = values.gather(-1, entries.expand(*values.shape[:-1], -1))
+        return matrix.unflatten(-1, (self.nodes.shape[-2], -1))
+
     @cached_property
-    def _triangle(self) -> tuple[ListedPairs, Tensor]:
-        """The pairs on and below the diagonal, and for each entry of the matrix its pair."""
+    def _triangle(self) -> Layout:
         count = self.nodes.shape[-2]
         rows, columns = torch.tril_indices(count, count, device=self.nodes.device)
         entries = rows.new_zeros(count, count)
         entries[rows, columns] = torch.arange(len(rows), device=rows.device)
         return ListedPairs(self.nodes, self.nodes, rows, columns), entries.flatten()
 
-    def _from_triangle(self, covariance: Covariance) -> Tensor:
+    @cached_property
+    def _lag_table(self) -> Layout:
+        """One pair for each distinct lag, of which a grid with gaps has few."""
         pairs, entries = self._triangle
-        values = covariance.evaluate(pairs)
-        matrix = values.gather(-1, entries.expand(*values.shape[:-1], -1))
-        return matrix.unflatten(-1, (self.nodes.shape[-2], -1))
+        if self.nodes.ndim > 2 or self.nodes.requires_grad:
+            return self._triangle
+        resolution = lag_resolution(self.nodes)
+        gaps = self.nodes.sort(0).values.diff(dim=0).sort(0).values
+        if ((gaps.diff(dim=0) > resolution).sum(0) > len(gaps) / 2).any():
+            return self._triangle  # Scattered.
+        labels = torch.zeros_like(pairs.rows)
+        for lags, tolerance in zip(pairs.lags.mT, resolution, strict=True):
+            ordered, order = lags.sort()
+            ranks = (ordered.diff(prepend=ordered[:1]) > tolerance).cumsum(0)
+            labels = (labels * len(ranks) + ranks[order.argsort()]).unique(return_inverse=True)[1]
+        every = torch.arange(len(labels), device=labels.device)
+        first = labels.new_empty(int(labels.max()) + 1)
+        first.scatter_reduce_(0, labels, every, "amin", include_self=False)
+        table = ListedPairs(self.nodes, self.nodes, pairs.rows[first], pairs.columns[first])
+        return table, labels[entries]

@@ -9,12 +9,12 @@ import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
-import distributed
 import numpy as np
 import pytest
 import torch
 
 import gpytorch_bq as bq
+from tests.helpers import local_cluster
 from tests.integration.test_integrate import EXACT, UNIT, assert_honest, wave
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpytorch_bq.IntegrationWarning")
@@ -35,11 +35,7 @@ def test_a_process_pool():
 
 
 def test_a_dask_cluster():
-    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
-    with (
-        distributed.LocalCluster(n_workers=2, **options) as cluster,
-        distributed.Client(cluster) as client,
-    ):
+    with local_cluster() as client:
         check_executor(client.get_executor())
 
 

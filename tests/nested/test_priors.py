@@ -8,8 +8,10 @@ from gpytorch.likelihoods import GaussianLikelihood
 from scipy import integrate, stats
 
 import gpytorch_bq as bq
+from benchmarks.nested_speed import published_prior
 from gpytorch_bq.models.hyperparameters import Hyperparameters
 from gpytorch_bq.nested.priors import UnitCubePrior
+from gpytorch_bq.nested.target import HyperparameterTarget
 from tests.helpers import assert_close, tensor
 
 U = tensor([[0.001], [0.2], [0.5], [0.9], [0.999]])
@@ -28,6 +30,7 @@ def noise_quantiles(likelihood):
         priors.NormalPrior(0.5, 1.0),
         priors.HalfCauchyPrior(0.3),
         priors.HalfNormalPrior(2.0),
+        priors.HorseshoePrior(0.5),
         priors.SmoothedBoxPrior(0.5, 2.0, 0.25),
     ],
     ids=lambda prior: type(prior).__name__,
@@ -65,3 +68,14 @@ def test_frequencies_are_signed_after_the_first_and_stay_below_nyquist():
     ends = tensor([[1e-12] * 5, [1 - 1e-12] * 5])
     frequencies = UnitCubePrior(Hyperparameters(model.parts())).values(ends)[:, 1:3]
     assert_close(frequencies, [[0, -0.5], [0.5, 0.5]], atol=1e-7)
+
+
+def test_the_published_priors():
+    x, y = np.linspace(5, 7, 41), 3 * (-1) ** np.arange(41)
+    model = bq.BQModel(x, y, covar_module=bq.kernels.SpectralMixtureKernel(2))
+    u = np.random.default_rng(0).random((50, 7))
+    found = HyperparameterTarget(model.parts(), "published").values(u)
+    expected = [published_prior(20, np.roll(row, -1)) for row in u] * np.repeat(
+        [y.var(), 0.5, 0.5, y.var()], [2, 2, 2, 1]
+    )
+    assert_close(np.roll(found, -1, 1), expected, rtol=1e-6)

@@ -1,0 +1,36 @@
+"""A stock `ExactGP` as a `BQModel` with the same data, modules and priors."""
+
+import copy
+
+from gpytorch.kernels import Kernel
+from gpytorch.means import Mean
+from gpytorch.models import ExactGP
+
+from gpytorch_bq.models.forward_check import check_forward
+from gpytorch_bq.models.model import BQModel
+from gpytorch_bq.models.stock.latent import declared, training_set
+
+
+def as_bq_model(model: ExactGP) -> BQModel:
+    """An independent copy of the model, through which no gradient reaches its data."""
+    if isinstance(model, BQModel):
+        return model.detached_copy()
+    if not isinstance(model, ExactGP):
+        raise TypeError(f"`model` must be a BQModel or an ExactGP, not {type(model).__name__}.")
+    if hasattr(model, "input_transform") or hasattr(model, "outcome_transform"):
+        raise ValueError(
+            "`model` has BoTorch transforms. Pass its raw data to `bq.BQModel`, whose priors are "
+            "free of units and need none, or build it with `outcome_transform=None`."
+        )
+    nodes, values, _ = training_set(model)
+    mean, kernel = declared(model, "mean_module", Mean), declared(model, "covar_module", Kernel)
+    check_forward(model, mean, kernel, nodes)
+    own_priors = {name: entry[0] for name, entry in model._priors.items()}
+    mean, kernel, likelihood, own_priors = copy.deepcopy(
+        (mean, kernel, model.likelihood, own_priors)
+    )
+    data = nodes.detach().clone(), values.detach().clone()
+    twin = BQModel(*data, likelihood, covar_module=kernel, mean_module=mean)
+    for name, prior in own_priors.items():
+        twin.register_prior(name, prior, *model._priors[name][1:])
+    return twin

@@ -1,0 +1,65 @@
+"""A model's marginal likelihood on the unit cube."""
+
+import numpy as np
+import torch
+
+from gpytorch_bq.kernels import SpectralMixtureKernel
+from gpytorch_bq.models.guesses import guesses
+from gpytorch_bq.models.hyperparameters import Hyperparameters
+from gpytorch_bq.models.parts import Parts
+from gpytorch_bq.nested.priors import UnitCubePrior
+from gpytorch_bq.nested.published import published_guesses
+
+_PRIORS = {"default": guesses, "published": published_guesses}
+
+
+class HyperparameterTarget:
+    """NumPy outside, for dynesty, and the model's device inside.
+
+    Attributes:
+        size: The number of scalar hyperparameters.
+    """
+
+    def __init__(self, parts: Parts, priors: str = "default") -> None:
+        if priors not in _PRIORS:
+            raise ValueError(f"`priors` must be one of {list(_PRIORS)}, not {priors!r}.")
+        self.parts, self._priors = parts, priors
+        self.prior = UnitCubePrior(Hyperparameters(parts, _PRIORS[priors]))
+        self.size = self.prior.space.size
+        self.solver = parts.make_solver(reuse=True)
+        mixtures = (m for m in parts.covar_module.modules() if isinstance(m, SpectralMixtureKernel))
+        self._components = [c for c in map(self._exchangeable, mixtures) if c is not None]
+
+    def __reduce__(self) -> tuple[type, tuple[Parts, str]]:
+        # Parameters are keyed on their `id`, so another process builds its own tables.
+        return type(self), (self.parts, self._priors)
+
+    def _exchangeable(self, kernel: SpectralMixtureKernel) -> np.ndarray | None:
+        """`(components, k)`: each component's columns, if they all have the same prior."""
+        own = {id(parameter) for parameter in kernel.parameters()}
+        entries = [entry for entry in self.prior.space if id(entry.parameter) in own]
+        if len(entries) < len(own) or kernel.num_mixtures == 1:
+            return None
+        indices = np.arange(self.size)
+        columns = np.hstack([indices[e.columns].reshape(kernel.num_mixtures, -1) for e in entries])
+        values = self.values(np.outer([0.3, 0.8], np.ones(self.size)))[:, columns]
+        return columns if (values == values[:, :1]).all() else None
+
+    def canonical(self, u: np.ndarray) -> np.ndarray:
+        """The same points, with each mixture's components in order of their first frequency."""
+        u = u.copy()
+        for columns in self._components:
+            order = u[:, columns[:, 1]].argsort(1)
+            u[:, columns.ravel()] = np.take_along_axis(u, columns[order].reshape(len(u), -1), 1)
+        return u
+
+    @torch.inference_mode()
+    def log_likelihoods(self, u: np.ndarray) -> np.ndarray:
+        """`(count,)`, with −inf where the factorization fails."""
+        raw = self.prior.raw(self.parts.values.new_tensor(u))
+        return self.parts.log_likelihoods(raw, self.solver).cpu().numpy()
+
+    @torch.no_grad()
+    def values(self, u: np.ndarray) -> np.ndarray:
+        """`(count, size)`: the hyperparameters in the user's units."""
+        return self.prior.values(self.parts.values.new_tensor(u)).cpu().numpy()

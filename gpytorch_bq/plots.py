@@ -1,0 +1,122 @@
+"""Plots of a marginalized model. They need matplotlib, from the `plots` extra."""
+
+import math
+from typing import Any
+
+import dynesty.plotting
+import matplotlib.pyplot as plt
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from gpytorch_bq.integrals.covariance import Covariance, Factors, Scaled, Sum
+from gpytorch_bq.integrals.waves import Wave, WaveMixture
+from gpytorch_bq.models.marginalized import MarginalizedModel, systematic_resample
+from gpytorch_bq.numerics.inputs import as_points
+from gpytorch_bq.numerics.scales import resolvable_cycles, span_of
+
+__all__ = ["corner", "prediction", "spectrum"]
+
+
+@torch.no_grad()
+def prediction(
+    marginal: MarginalizedModel, x: Any = None, level: float = 0.95, ax: Axes | None = None
+) -> Axes:
+    """The data in one dimension, the mixture's mean, and its band for new observations.
+
+    Args:
+        marginal: The model.
+        x: Where to predict; by default across the data and a fifth beyond on each side.
+        level: The band's probability.
+        ax: Where to draw; by default a new figure.
+    """
+    model = marginal.members[0].model
+    data, values = model.train_inputs[0].double(), model.train_targets
+    if data.shape[-1] != 1:
+        raise ValueError("`prediction` draws one dimension. Plot a slice of `predictive(x)`.")
+    if x is None:
+        x = data.min() + span_of(data) * torch.linspace(-0.2, 1.2, 500).to(data)
+    grid = as_points(x, "x", 1)[:, 0].sort().values.cpu()
+    predictive, ax = marginal.predictive(grid), ax or plt.subplots(layout="constrained")[1]
+    lower, upper = (end.cpu() for end in predictive.interval(level))
+    ax.fill_between(grid, lower, upper, alpha=0.3, linewidth=0, label=f"{100 * level:g}% band")
+    ax.plot(grid, predictive.mean.cpu(), linewidth=1, label="mean")
+    ax.plot(data.cpu(), values.cpu(), "k.", markersize=4, label="data")
+    ax.set(xlabel="x", ylabel="y")
+    ax.legend(frameon=False)
+    return ax
+
+
+@torch.no_grad()
+def spectrum(
+    marginal: MarginalizedModel, dim: int = 0, level: float = 0.95, ax: Axes | None = None
+) -> Axes:
+    """The one-sided spectral density of spectral-mixture and RBF kernels, along one coordinate.
+
+    It shows the posterior median and a band, averaged over bins so that no narrow peak is missed.
+    """
+    nodes = marginal.parts().nodes
+    highest = (resolvable_cycles(nodes) / span_of(nodes))[dim]
+    edges = highest * torch.linspace(0, 1, 401).to(nodes)
+    masses = torch.cat(
+        [
+            _spectral_mass(s.prior.covariance, dim, edges).expand(len(s.misfit), -1)
+            * s.inflation[:, None]
+            for s in marginal.snapshots()
+        ]
+    )
+    densities = (masses.diff() / edges.diff())[systematic_resample(marginal.weights, len(masses))]
+    levels = densities.new_tensor([(1 - level) / 2, 0.5, (1 + level) / 2])
+    lower, median, upper = densities.quantile(levels, 0).cpu()
+    middles, ax = (edges[1:] + edges[:-1]).cpu() / 2, ax or plt.subplots(layout="constrained")[1]
+    ax.fill_between(middles, lower, upper, alpha=0.3, linewidth=0, label=f"{100 * level:g}% band")
+    ax.plot(middles, median, linewidth=1, label="median")
+    top = 3 * float(upper.max())
+    ax.set(yscale="log", ylim=(1e-7 * top, top))
+    ax.set(xlabel="frequency, in cycles per unit of x", ylabel="spectral density")
+    ax.legend(frameon=False)
+    return ax
+
+
+def _spectral_mass(k: Covariance, dim: int, edges: torch.Tensor) -> torch.Tensor:
+    """`(*batch, edges)`: the variance at absolute frequencies below each edge."""
+    match k:
+        case Sum():
+            return sum((_spectral_mass(term, dim, edges) for term in k.terms), 0 * edges)
+        case Scaled():
+            return k.scale[..., 0] * _spectral_mass(k.base, dim, edges)
+        case Factors([(dims, factor)]) if dim in dims:
+            return _spectral_mass(factor, dims.index(dim), edges)
+        case Wave(torch.Tensor() as precision, None):
+            return _spectral_mass(
+                WaveMixture(edges.new_ones(1, 1), precision, 0 * precision), dim, edges
+            )
+        case WaveMixture(weights, torch.Tensor() as precision, torch.Tensor() as frequency):
+            center, variance = (
+                t[..., min(dim, t.shape[-1] - 1), None] for t in (frequency, precision)
+            )
+            ends = (2 * math.pi * edges + sign * center for sign in (1, -1))
+            return (weights * sum((end / (2 * variance).sqrt()).erf() / 2 for end in ends)).sum(-2)
+    raise ValueError("`spectrum` needs a sum of scaled spectral-mixture and RBF kernels.")
+
+
+def corner(marginal: MarginalizedModel, **kwargs: Any) -> tuple[Figure, Any]:
+    """dynesty's corner plot of the named hyperparameters. Positive ones that range widely are logs.
+
+    Args:
+        marginal: The result of `marginalize` for one model.
+        **kwargs: For `dynesty.plotting.cornerplot`, such as `dims`.
+    """
+    if marginal.results is None:
+        raise ValueError("`corner` needs the nested-sampling run of a single model.")
+    samples = torch.tensor(marginal.results.samples)
+    logs = (samples > 0).all(0) & (samples.amax(0) > 100 * samples.amin(0))
+    names = [name.rpartition(".")[2] for name in marginal.parameter_names]
+    names = names if len(set(names)) == len(names) else marginal.parameter_names
+    logs &= torch.tensor(["means" not in name for name in names])
+    labels = [f"log₁₀ {name}" if log else name for name, log in zip(names, logs, strict=True)]
+    fields = marginal.results.asdict() | {"samples": samples.log10().where(logs, samples).numpy()}
+    labels = [labels[i] for i in kwargs.get("dims", range(len(labels)))]
+    return dynesty.plotting.cornerplot(
+        type(marginal.results)(fields), **{"labels": labels, **kwargs}
+    )
