@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyro
 import torch
+from gpytorch.means import ZeroMean
 from scipy import special, stats
 from scipy.stats import qmc
 
@@ -152,8 +153,7 @@ def scatter(args):
 def bias(args):
     """Runs of 100 live points, batched and stock, against plain integration; n = 20, Q = 2."""
     x, y = nested_speed.problem(20, regular=False)
-    first = nested_speed.our_runs(x, y, 2, 0, 1)
-    target = _target(first.members[0].model.requires_grad_(), "published")
+    target = _target(model_of(x, y, 2, mean_module=ZeroMean()), "published")
     sums = [
         special.logsumexp(target.log_likelihoods(qmc.Sobol(7, seed=seed).random(2**18).clip(1e-15)))
         - 18 * np.log(2)
@@ -166,7 +166,7 @@ def bias(args):
     estimates = {
         "2 million Sobol points": sums,
         "batched": [nested_speed.our_runs(x, y, 2, seed, 1).log_evidence for seed in seeds],
-        "stock": [nested_speed.stock_run(log_likelihood, x, 2, seed)[0].logz[-1] for seed in seeds],
+        "stock": [nested_speed.stock_run(log_likelihood, x, 2, seed).logz[-1] for seed in seeds],
     }
     header("method", "mean log Z", "its standard error")
     for name, values in estimates.items():

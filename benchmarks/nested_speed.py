@@ -1,12 +1,11 @@
 """Whole nested-sampling runs of a spectral mixture, against stock dynesty with two likelihoods.
 
 All three have the published priors, a zero mean, and the same live points, slices and stopping
-rule. A stock run that would take over `--limit` seconds is stopped there. Its whole time is then
-extrapolated, at its own time per iteration, to as many iterations as our run took.
+rule. Stock samplers that `--whole` leaves out are estimated instead: their time per likelihood on
+our run's points, times the calls of a whole stock run, or else five calls per slice.
 """
 
 import argparse
-import time
 from functools import partial
 
 import dynesty
@@ -83,19 +82,15 @@ def gpytorch_likelihood(x, y, components):
     return log_likelihood
 
 
-def stock_run(log_likelihood, x, components, seed, limit=np.inf):
-    """dynesty's results, the seconds taken, and whether the run was whole."""
+def stock_run(log_likelihood, x, components, seed):
     transform = partial(published_prior, resolvable_cycles(torch.tensor(x)[:, None]).item())
-    start, rstate = time.perf_counter(), np.random.default_rng(seed)
+    rstate = np.random.default_rng(seed)
     size = 3 * components + 1
     sampler = dynesty.NestedSampler(
         log_likelihood, transform, size, NLIVE, sample="rslice", rstate=rstate
     )
-    for _ in sampler.sample(dlogz=DLOGZ):
-        if time.perf_counter() - start > limit:
-            return sampler.results, time.perf_counter() - start, False
-    sampler.add_final_live(print_progress=False)
-    return sampler.results, time.perf_counter() - start, True
+    sampler.run_nested(dlogz=DLOGZ, print_progress=False)
+    return sampler.results
 
 
 def our_runs(x, y, components, seed, runs):
@@ -108,7 +103,7 @@ def our_runs(x, y, components, seed, runs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", default=["90,3,scattered", "90,3,regular"])
-    parser.add_argument("--limit", type=float, default=np.inf)
+    parser.add_argument("--whole", nargs="*", default=["NumPy", "GPyTorch"])
     args = parser.parse_args()
     header(
         "n, Q, inputs",
@@ -145,13 +140,24 @@ def main():
             "",
         )
         peers = {"NumPy": numpy_likelihood(x, y), "GPyTorch": gpytorch_likelihood(x, y, components)}
+        calls = 5 * (3 * components + 4) * one.results.niter
         for name, log_likelihood in peers.items():
-            results, seconds, whole = stock_run(log_likelihood, x, components, 0, args.limit)
-            seconds *= 1 if whole else one.results.niter / results.niter
-            cells = (
-                (results.ncall.sum(), f"{results.logz[-1]:.1f}") if whole else ("extrapolated", "")
+            if name in args.whole:
+                results, seconds = timed(partial(stock_run, log_likelihood, x, components, 0))
+                calls, evidence = results.ncall.sum(), f"{results.logz[-1]:.1f}"
+            else:
+                points = np.roll(one.results.samples[:: one.results.niter // 300], -1, 1)
+                seconds = timed(partial(list, map(log_likelihood, points)))[1] * calls / len(points)
+                evidence = "estimated"
+            row(
+                case,
+                name,
+                f"{seconds:.0f}",
+                calls,
+                evidence,
+                seconds / alone,
+                2 * seconds / together,
             )
-            row(case, name, f"{seconds:.1f}", *cells, seconds / alone, 2 * seconds / together)
 
 
 if __name__ == "__main__":

@@ -123,8 +123,12 @@ class Parts:
     def snapshots(self, raw: Mapping[int, Tensor], solver: Solver) -> Iterator[Snapshot]:
         """The posteriors for many samples, in batches that suit the device."""
         count = len(next(iter(raw.values())))
-        for span in spans(count, 8 * working_set(self.nodes.device) // solver.entries(self._kind)):
+        for span in spans(count, self.samples_at_once(solver)):
             yield self.snapshot_at({key: t[span] for key, t in raw.items()}, solver, samples=True)
+
+    def samples_at_once(self, solver: Solver) -> int:
+        """How large a batch of samples suits the device."""
+        return 8 * working_set(self.nodes.device) // solver.entries(self._kind)
 
     @cached_property
     def _kind(self) -> Covariance:

@@ -46,7 +46,7 @@ class _Session:
         self, target: HyperparameterTarget, journal: Journal, report: Report | None
     ) -> None:
         self.target, self.journal, self.report = target, journal, report
-        self.canonical = target.canonical
+        self.canonical, self.batch_size = target.canonical, target.batch_size
         self.calls = self.failures = 0
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Session":

@@ -40,10 +40,11 @@ def run_all(
         stack.enter_context(bar)
         local = executor is None
         if executor is None:
-            # Small factorizations do not share cores well, but whole runs do.
-            cores = torch.get_num_threads()
+            # Small factorizations do not share cores well, but whole runs do. Where a likelihood
+            # is so light that the time goes to Python, any second thread only gets in the way.
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            cores = torch.get_num_threads() if target.batch_size < 60 else 1
             workers = min(cores, len(seeds))
-            stack.callback(torch.set_num_threads, cores)
             pool = ThreadPoolExecutor(workers, "", torch.set_num_threads, (cores // workers,))
             executor = stack.enter_context(pool)
         stack.callback(abandoned.set)

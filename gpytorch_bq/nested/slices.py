@@ -12,11 +12,14 @@ import numpy as np
 
 _AXIS_SHARE = 0.5
 _DIFFERENCES_PER_INTERVAL = 2.0
+_MAX_AHEAD = 6
 _EDGE = 1e-15
 
 
 class Target(Protocol):
     """A likelihood on the unit cube, for many points `(count, size)` at once."""
+
+    batch_size: int
 
     def log_likelihoods(self, u: np.ndarray) -> np.ndarray:
         """`(count,)`."""
@@ -47,16 +50,27 @@ def walk(
         turn = starting, done[starting]
         interval[starting] = _first_intervals(u[starting], directions[turn], on_axis[turn], rng)
         turn = active, done[active]
-        step, proposal = _propose(
-            target, u[active], directions[turn], on_axis[turn], interval, active, rng
+        # Where a small batch would cost as much as a large one, look ahead past likely misses.
+        ahead = min(max(target.batch_size // len(active), 1), _MAX_AHEAD)
+        steps, interval[active] = _shrink(interval[active], ahead, rng)
+        points = np.clip(
+            u[active, None] + steps[..., None] * directions[turn][:, None], _EDGE, 1 - _EDGE
         )
-        found = target.log_likelihoods(proposal)
-        calls[active] += 1
+        proposals = target.canonical(points.reshape(-1, u.shape[1])).reshape(points.shape)
+        # A random axis is blind to the order of components, so its points may be reordered. A
+        # difference is not, so for it a change of order is a miss, which costs no likelihood.
+        valid, found = (
+            on_axis[turn][:, None] | (proposals == points).all(-1),
+            np.full(steps.shape, -np.inf),
+        )
+        if valid.any():
+            found[valid] = target.log_likelihoods(proposals[valid])
+        calls[active] += valid.sum(1)
         # An interval that has shrunk to nothing lies on the threshold, up to round-off.
-        inside = (found > threshold) | (np.abs(step) < 1e-18)
-        moved = active[inside]
-        u[moved], log_likelihoods[moved] = proposal[inside], found[inside]
-        interval[active[~inside], (step[~inside] > 0).astype(int)] = step[~inside]
+        inside = (found > threshold) | (np.abs(steps) < 1e-18)
+        (rows,) = inside.any(1).nonzero()
+        moved, first = active[rows], inside[rows].argmax(1)
+        u[moved], log_likelihoods[moved] = proposals[rows, first], found[rows, first]
         done[moved] += 1
         starting, active = moved[done[moved] < slices], active[done[active] < slices]
     return u, log_likelihoods, calls
@@ -91,26 +105,12 @@ def _first_intervals(
     )
 
 
-def _propose(
-    target: Target,
-    u: np.ndarray,
-    direction: np.ndarray,
-    on_axis: np.ndarray,
-    interval: np.ndarray,
-    chains: np.ndarray,
-    rng: np.random.Generator,
+def _shrink(
+    interval: np.ndarray, count: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A step in each chain's interval, and the canonical point that it leads to.
-
-    A random axis is blind to the order of components, so its points may be reordered. A difference
-    is not, so for it a change of order is a miss, which shrinks the interval at no cost.
-    """
-    step, proposal, open_ = np.empty(len(u)), np.empty_like(u), np.arange(len(u))
-    while len(open_):
-        lower, upper = interval[chains[open_]].T
-        step[open_] = lower + (upper - lower) * rng.random(len(open_))
-        points = np.clip(u[open_] + step[open_, None] * direction[open_], _EDGE, 1 - _EDGE)
-        proposal[open_] = target.canonical(points)
-        open_ = open_[~on_axis[open_] & (proposal[open_] != points).any(1)]
-        interval[chains[open_], (step[open_] > 0).astype(int)] = step[open_]
-    return step, proposal
+    """Each chain's next `count` steps if they all miss, and the interval that is then left."""
+    (lower, upper), steps = interval.T, rng.random((count, len(interval)))
+    for step in steps:
+        step[:] = lower + (upper - lower) * step
+        lower, upper = np.where(step < 0, step, lower), np.where(step < 0, upper, step)
+    return steps.T, np.stack([lower, upper], 1)

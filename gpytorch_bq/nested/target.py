@@ -18,6 +18,7 @@ class HyperparameterTarget:
 
     Attributes:
         size: The number of scalar hyperparameters.
+        batch_size: About how many likelihoods take as long as the calls that a batch needs.
     """
 
     def __init__(self, parts: Parts, priors: str = "default") -> None:
@@ -27,6 +28,7 @@ class HyperparameterTarget:
         self.prior = UnitCubePrior(Hyperparameters(parts, _PRIORS[priors]))
         self.size = self.prior.space.size
         self.solver = parts.make_solver(reuse=True)
+        self.batch_size = parts.samples_at_once(self.solver) // 2
         mixtures = (m for m in parts.covar_module.modules() if isinstance(m, SpectralMixtureKernel))
         self._components = [c for c in map(self._exchangeable, mixtures) if c is not None]
 

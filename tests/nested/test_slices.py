@@ -7,6 +7,8 @@ from gpytorch_bq.nested.slices import walk
 class Bars:
     """Two exchangeable coordinates, of which at least one must lie in a narrow band."""
 
+    batch_size = 9000
+
     def log_likelihoods(self, u):
         return -np.abs(u - 0.3).min(1)
 
