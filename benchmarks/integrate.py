@@ -75,6 +75,28 @@ def beyond(seeds):
         row(name, budget, *cells, np.mean(seconds))
 
 
+def stopping(seeds):
+    header("d", "runs", "successes", "of those, off by over rtol", "median evaluations to success")
+    for dim in BUDGETS:
+        fs = [(Genz.draw(family, dim, seed), seed) for family in DIFFICULTY for seed in seeds]
+        runs = [(ours(f, bq.Box([0] * dim, 1), 200, seed, rtol=1e-3), f) for f, seed in fs]
+        wins = [(abs(r.integral / f.exact - 1) > 1e-3, r.nfev) for r, f in runs if r.success]
+        row(dim, len(runs), len(wins), sum(off for off, _ in wins), np.median([n for _, n in wins]))
+
+
+def acquisitions(seeds):
+    """The four smooth families in two dimensions, with the same model on chosen and Sobol nodes."""
+    header("acquisition", "error on Sobol nodes / error on its own, geometric mean")
+    square = bq.Box([0, 0], 1)
+    for name in bq.acquisition.__all__:
+        gains, acquisition = [], getattr(bq.acquisition, name)
+        for f, seed in [(Genz.draw(k, 2, s), s) for k in list(DIFFICULTY)[:4] for s in seeds[:5]]:
+            run = partial(bq.integrate, f, square, 0, 0, 64, seed, acquisition=acquisition)
+            x = bq.designs.sobol(square, 64, seed)
+            gains.append(abs((run(x=x, y=f(x)).integral - f.exact) / (run().integral - f.exact)))
+        row(name, np.exp(np.log(gains).mean()))
+
+
 def large(seeds):
     header("family, d = 10, n = 1,000", "error", "in σ", "s")
     for family in DIFFICULTY:
@@ -84,7 +106,7 @@ def large(seeds):
 
 
 def main():
-    parts = {"genz": genz, "beyond": beyond, "large": large}
+    parts = {part.__name__: part for part in (genz, stopping, acquisitions, beyond, large)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--first-seed", type=int, default=100, help="0 to 23 were used in tuning")

@@ -49,7 +49,7 @@ def nuts(model, seed=0, samples=100):
 
     pyro.set_rng_seed(seed)
     draws = torch.randn(256, target.size, dtype=torch.float64)
-    start = draws[target.log_likelihoods(torch.special.ndtr(draws).numpy()).argmax()]
+    start = draws[target.parts.log_likelihoods(raw(draws), target.solver).argmax()]
     kernel = pyro.infer.NUTS(potential_fn=potential, max_tree_depth=6)
     chain = pyro.infer.MCMC(kernel, samples, samples, {"z": start}, disable_progbar=True)
     chain.run()
@@ -110,6 +110,15 @@ def pattern(args):
             scores = [nlpd(fit, grid, f(grid)) for fit, _ in fits]
             row(form, name, len(used), np.median(scores), np.mean([seconds for _, seconds in fits]))
         row(form, "flat Gaussian", 10, np.median([flat(f(x), f(grid)) for x in draws.values()]), "")
+
+
+def hmc(args):
+    header("series", "method", "NLPD", "seconds")
+    for name in args.series:
+        x, y, test_x, test_y = read_series(args.data / f"{name}.csv")
+        for label, method in {"one nested run": partial(nested, runs=1), "NUTS": nuts}.items():
+            fit, seconds = timed(partial(method, model_of(x, y, args.components), args.seed))
+            row(name, label, nlpd(fit, test_x, test_y), seconds)
 
 
 def synthetic(args):
@@ -174,11 +183,13 @@ def bias(args):
 
 
 def main():
-    parts = {part.__name__: part for part in (series, pattern, synthetic, scatter, bias)}
+    parts = {part.__name__: part for part in (series, pattern, hmc, synthetic, scatter, bias)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--data", type=Path, help="a folder of CSV files, each a header and x, y")
-    parser.add_argument("--series", nargs="+", default=["airline", "solar"], help="for scatter")
+    parser.add_argument(
+        "--series", nargs="+", default=["airline", "solar"], help="for hmc and scatter"
+    )
     parser.add_argument("--components", type=int, default=5)
     parser.add_argument("--seed", type=int, default=100, help="0 to 7 were used in tuning")
     parser.add_argument("--draws", type=int, default=30)

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from gpytorch_bq.integration.evaluation import EvaluationError, Evaluator, Interrupted
 from gpytorch_bq.integration.loop import Integrator
-from gpytorch_bq.integration.result import IntegrationResult
+from gpytorch_bq.integration.result import IntegrationResult, IntegrationWarning
 from gpytorch_bq.numerics.inputs import as_count
 
 
@@ -70,7 +70,7 @@ def integrate(
                 if len(points := loop.ask(batch_size)):
                     evaluator.evaluate(points)
             return loop.result()
-    except Warning:  # The user has turned warnings into errors.
+    except IntegrationWarning:  # The user has turned warnings into errors.
         raise
     except (Exception, KeyboardInterrupt) as cause:
         raise _carrying(cause, evaluator, loop) from cause

@@ -13,6 +13,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from gpytorch_bq.integration.checkpoint import Checkpoint
+from gpytorch_bq.integration.checks import failure
 from gpytorch_bq.integration.proposals import Proposer
 from gpytorch_bq.integration.result import IntegrationResult, IntegrationWarning, Step
 from gpytorch_bq.integration.surrogate import Belief, Surrogate
@@ -22,7 +23,6 @@ from gpytorch_bq.numerics.inputs import as_count, as_points, as_values
 from gpytorch_bq.numerics.tiling import recycle_temporaries
 
 MAX_EVALS = 10_000
-_MAX_SURPRISE = 10.0
 
 
 class Integrator:
@@ -70,7 +70,9 @@ class Integrator:
             )
         if (x is None) != (y is None):
             raise ValueError("Pass earlier evaluations as both `x` and `y`.")
-        if isinstance(acquisition, AcquisitionFunction) or not callable(acquisition or int):
+        if isinstance(acquisition, AcquisitionFunction) or not (
+            acquisition is None or callable(acquisition)
+        ):
             raise TypeError("`acquisition` must build one from a model: pass its class.")
         measure = measure if isinstance(measure, InverseCDF) else as_measure(measure).detach()
         self.x = self._pending = getattr(measure, "normal", measure).bounds[:0]
@@ -171,13 +173,13 @@ class Integrator:
             raise ValueError("There are no evaluations yet. Call `ask` and `tell` first.")
         self._look(force=True)
         assert self._belief is not None
-        failure = self._failure()
-        if failure is not None:
-            warnings.warn(failure, IntegrationWarning, stacklevel=2)
+        reason = self._failure()
+        if reason is not None:
+            warnings.warn(reason, IntegrationWarning, stacklevel=2)
         return IntegrationResult(
             self._belief.posterior,
-            failure is None,
-            failure or "The tolerance was met, and the model passed its checks.",
+            reason is None,
+            reason or "The tolerance was met, and the model passed its checks.",
             self.x.clone(),
             self.y.clone(),
             self.history,
@@ -217,36 +219,8 @@ class Integrator:
 
     def _failure(self) -> str | None:
         """Why the last look was not a success, or None if it was."""
-        belief, (count, estimate, _) = self._belief, self._history[-1]
-        assert belief is not None
-        if belief.snapshot is None and count > 2:
-            return (
-                f"All {count} values are equal. The function may be constant, or may differ in a "
-                "region that no point has hit, so the error bar is a guess."
-            )
-        tolerance = self._tolerance(estimate)
-        if not tolerance:
-            return f"No tolerance was set, so the run went on for {count} evaluations."
-        lower, upper = belief.posterior.interval(0.95)
-        if (error := float(upper - lower) / 2) > tolerance:
-            return (
-                f"After {count} evaluations the 95% interval is ±{error:.2g}, and the tolerance "
-                f"{tolerance:.2g}. Raise `max_evals`, or for an integral near 0 set `atol`."
-            )
-        fewest = max(16, 8 * self.x.shape[-1])
-        earlier = [step for step in self._history if step.nfev <= 0.87 * count]
-        if (count < fewest or not earlier) and not self._exhausted:
-            return f"{count} evaluations are too few to check the model. Allow at least {fewest}."
-        if belief.surprise > _MAX_SURPRISE:
-            return (
-                f"The leave-one-out errors are {math.sqrt(belief.surprise):.1f} times as large as "
-                "the model predicts, so it does not fit. Raise `max_evals`."
-            )
-        if earlier and abs(estimate - earlier[-1].integral) > max(
-            3 * earlier[-1].standard_error, tolerance / 4
-        ):
-            return (
-                f"The estimate is not yet stable: since evaluation {earlier[-1].nfev} it has moved "
-                "by more than its error bar allowed. Raise `max_evals`."
-            )
-        return None
+        assert self._belief is not None
+        count, estimate, _ = self._history[-1]
+        tolerance = self._tolerance(estimate) if self.rtol or self.atol else None
+        fewest = 0 if self._exhausted else max(16, 8 * self.x.shape[-1])
+        return failure(self._belief, self.y[:count], self.history, tolerance, fewest)

@@ -37,11 +37,8 @@ class Proposer:
         seed: int,
         acquisition: Callable[..., AcquisitionFunction] | None,
     ) -> None:
-        self._surrogate, self._measure, self._acquisition = (
-            surrogate,
-            surrogate.measure,
-            acquisition,
-        )
+        self._surrogate, self._acquisition = surrogate, acquisition
+        self._measure = surrogate.measure
         self._even, self._pool = (SobolStream(self._measure.cube_dim, seed + i) for i in (0, 1))
 
     def bisects(self, belief: Belief | None) -> bool:
@@ -149,7 +146,10 @@ class Proposer:
         errors = errors + 0.3 * y.std() * edges.diff() / (upper - lower)
         middles = (edges[:-1] + edges[1:])[:, None] / 2
         scores = (errors * edges.diff()).log() + self._measure.log_density(middles)
-        points = self._surrogate.points(middles[scores.argsort(descending=True)])
+        order = scores.argsort(descending=True)
+        # A gap of one rounding step has no middle, and the domain's own ends may be poles.
+        order = order[((middles[:, 0] > edges[:-1]) & (middles[:, 0] < edges[1:]))[order]]
+        points = self._surrogate.points(middles[order])
         return points[
             [i for i, row in enumerate(points.tolist()) if tuple(row) not in taken][:count]
         ]

@@ -25,10 +25,12 @@ from gpytorch_bq.models.warped import Cubature, ExponentialIntegral, LogWarpedMo
 from gpytorch_bq.numerics.constraints import LogScale
 from gpytorch_bq.numerics.scales import span_of
 from gpytorch_bq.posterior import IntegralPosterior, Integrals, Snapshot
+from gpytorch_bq.posterior.snapshot import ROUND_OFF
 from gpytorch_bq.solvers import make_solver
 
 _TEMPERATURE = 2.0
 """Scores are divided by this before averaging, because no family is the true one."""
+_LARGEST = 1e130
 _MAX_CUBATURE_SIZE = 2**17
 
 
@@ -87,7 +89,11 @@ class Surrogate:
     def update(self, x: Tensor, y: Tensor, tolerance: Callable[[float], float]) -> Belief:
         """Condition on all the data. `tolerance` says what error in an estimate is acceptable."""
         plain = partial(BQModel, x, y, measure=self._given, noise=self._noise)
-        if len(y) < 3 or (y == y[0]).all():
+        if y.abs().max() > _LARGEST:
+            raise ValueError(
+                f"Values above {_LARGEST:g} have no variance in float64. Scale `f` down."
+            )
+        if len(y) < 3 or y.max() - y.min() <= ROUND_OFF * y.abs().max() + 1 / _LARGEST:
             flat = without_evidence(y, float(self.measure.mass))
             spread = float(y.var(correction=0)) * float(self.measure.mass) ** 2
             flat = replace(

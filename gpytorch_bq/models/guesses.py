@@ -80,9 +80,8 @@ def _frequency_quantile(highest: Tensor, signed: Tensor, trends: float, u: Tenso
     """A share of trends near 0, then a power law with a third of its mass below one cycle."""
     u = torch.where(signed, 2 * u - 1, u)
     size = u.abs()
-    waves = highest * ((size - trends) / (1 - trends)).clamp_min(0) ** (
-        highest.log() / math.log(3)
-    ).clamp_min(1)
+    power = (highest.log() / math.log(3)).clamp_min(1)
+    waves = highest * ((size - trends) / (1 - trends)).clamp_min(0) ** power
     return u.sign() * waves.maximum(0.1 * size.clamp_max(trends) / (trends or 1))
 
 
@@ -167,26 +166,31 @@ def _of_leaf(
     if isinstance(kernel, kernels.OrthogonalPolynomialKernel):
         yield "decay", Guess(one, torch.clone, (0, 1), 0.0)
     if isinstance(kernel, stock.SpectralMixtureKernel | kernels.SpectralMixtureKernel):
-        ours = isinstance(kernel, kernels.SpectralMixtureKernel)
-        # The stock kernel multiplies one mixture per dimension, and its frequencies have no sign.
-        total = variance if ours else variance ** (1 / dim)
-        weights = _log_normal(total / kernel.num_mixtures * math.e, 1.5, (-12, 5))
-        scales, trends = _log_normal(0.6 / span, 1.2, (-6, 4)), 0.0
-        if dim == 1:
-            # A series often rides on a slow swell, far larger than the piece of it that was seen.
-            # Allowing for one is what widens the error bars of a forecast.
-            weights = replace(
-                _amplitude(total / kernel.num_mixtures),
-                trend=(math.log(20 * kernel.num_mixtures), 1.0),
-            )
-            scales = replace(_log_normal(0.5 / span, 1.5, (-6, 4)), trend=(math.log(0.3), 0.5))
-            trends = TREND_SHARE
-        yield "mixture_weights", weights
-        yield "mixture_scales", scales
-        highest = resolvable_cycles(x)
-        signed = (torch.arange(dim, device=x.device) > 0) & ours
-        quantile = partial(_frequency_quantile, highest, signed, trends)
-        yield "mixture_means", Guess(1 / span, quantile, (-highest, highest), 0.0)
+        yield from _of_spectral_mixture(kernel, x, span, variance)
+
+
+def _of_spectral_mixture(
+    kernel: Kernel, x: Tensor, span: Tensor, variance: Tensor
+) -> Iterator[tuple[str, Guess]]:
+    ours, dim, count = (
+        isinstance(kernel, kernels.SpectralMixtureKernel),
+        len(span),
+        kernel.num_mixtures,
+    )
+    # The stock kernel multiplies one mixture per dimension, and its frequencies have no sign.
+    share = (variance if ours else variance ** (1 / dim)) / count
+    if dim == 1:
+        # A series often rides on a slow swell, far larger than the piece of it that was seen.
+        # Allowing for one is what widens the error bars of a forecast.
+        scales = _log_normal(0.5 / span, 1.5, (-6, 4))
+        yield "mixture_weights", replace(_amplitude(share), trend=(math.log(20 * count), 1.0))
+        yield "mixture_scales", replace(scales, trend=(math.log(0.3), 0.5))
+    else:
+        yield "mixture_weights", _log_normal(math.e * share, 1.5, (-12, 5))
+        yield "mixture_scales", _log_normal(0.6 / span, 1.2, (-6, 4))
+    highest, signed = resolvable_cycles(x), (torch.arange(dim, device=x.device) > 0) & ours
+    quantile = partial(_frequency_quantile, highest, signed, TREND_SHARE if dim == 1 else 0.0)
+    yield "mixture_means", Guess(1 / span, quantile, (-highest, highest), 0.0)
 
 
 def _level(kernel: Kernel, x: Tensor, inner: dict[int, Guess]) -> Tensor:

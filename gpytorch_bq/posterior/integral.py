@@ -144,19 +144,30 @@ class IntegralPosterior(TensorTree):
         candidates = self.loc + scale * student.quantile(probability, self.dof)
         if len(self.weights) == 1:
             return self._shaped(candidates[0])
-        with torch.no_grad():
-            lower, upper = candidates.amin(0), candidates.amax(0)
-            for _ in range(56):
-                middle = (lower + upper) / 2
-                below = self._averaged(student.cdf((middle - self.loc) / scale, self.dof))
-                lower = middle.where(below < probability, lower)
-                upper = upper.where(below < probability, middle)
-        if candidates.requires_grad:  # The implicit function theorem.
-            z = (upper - self.loc) / scale
+
+        def excess_and_density(value: Tensor) -> tuple[Tensor, Tensor]:
+            z = (value - self.loc) / scale
             density = self._averaged(student.log_density(z.square(), self.dof).exp() / scale)
-            below = self._averaged(student.cdf(z, self.dof))
-            upper = upper - (below - below.detach()) / density.detach().clamp_min(1e-300)
-        return self._shaped(upper)
+            return self._averaged(student.cdf(z, self.dof)) - probability, density + 1e-300
+
+        with torch.no_grad():  # Newton's method, with bisection wherever it leaves the bracket.
+            lower, upper, value = candidates.amin(0), candidates.amax(0), self._averaged(candidates)
+            for _ in range(100):
+                excess, density = excess_and_density(value)
+                lower, upper = value.where(excess < 0, lower), upper.where(excess < 0, value)
+                middle, newton = (lower + upper) / 2, value - excess / density
+                found = (excess.abs() < 1e-12 * min(probability, 1 - probability) + 1e-15) | (
+                    newton == value
+                )
+                if (found | (middle == lower) | (middle == upper)).all():
+                    break
+                value = value.where(
+                    found, newton.where((lower < newton) & (newton < upper), middle)
+                )
+        if candidates.requires_grad:  # The implicit function theorem.
+            excess, density = excess_and_density(value)
+            value = value - (excess - excess.detach()) / density.detach()
+        return self._shaped(value)
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """The lower and upper end of the central credible interval."""

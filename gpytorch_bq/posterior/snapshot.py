@@ -133,13 +133,19 @@ class Snapshot(TensorTree):
         mean = mean + (self.trend_fit.mT @ trend + self.level * basis[..., :1, :]).squeeze(-2)
         return Projection(functional, mean, whitened, trend)
 
+    def _floor(self, prior_variance: Tensor, mean: Tensor) -> Tensor:
+        of_mean = (EPSILON * mean.detach()).square()
+        if self.prior.scale is not None:
+            of_mean = of_mean / self.scale.detach()[..., None]
+        return (ROUND_OFF * prior_variance).maximum(of_mean + 1e-300)
+
     def variance(self, a: Projection) -> Tensor:
         """`(*batch, m)`: the posterior variances, positive and no smaller than their round-off."""
         prior = a.functional.variance(self.prior.covariance)
         variance = prior - a.whitened.square().sum(-2)
         if a.trend is not None:
             variance = variance + a.trend.square().sum(-2)
-        return variance.maximum(_floor(prior, a.mean))
+        return variance.maximum(self._floor(prior, a.mean))
 
     def marginals(self, points: Evaluations) -> tuple[Tensor, Tensor]:
         """`(*batch, m)` each: means and variances at any number of points, in bounded memory."""
@@ -152,7 +158,7 @@ class Snapshot(TensorTree):
         """`(*batch, m, m)`: the posterior covariance, with `variance` on its diagonal."""
         prior = a.functional.covariance(self.prior.covariance)
         covariance = prior - _explained(a, a)
-        floor = _floor(prior.diagonal(dim1=-2, dim2=-1), a.mean)
+        floor = self._floor(prior.diagonal(dim1=-2, dim2=-1), a.mean)
         shortfall = (floor - covariance.diagonal(dim1=-2, dim2=-1)).clamp_min(0)
         return covariance + shortfall.diag_embed()
 
@@ -227,7 +233,3 @@ def _thin_qr(columns: Tensor) -> tuple[Tensor, Tensor]:
 def _explained(a: Projection, b: Projection) -> Tensor:
     explained = a.whitened.mT @ b.whitened
     return explained if a.trend is None or b.trend is None else explained - a.trend.mT @ b.trend
-
-
-def _floor(prior_variance: Tensor, mean: Tensor) -> Tensor:
-    return (ROUND_OFF * prior_variance).maximum((EPSILON * mean.detach()).square() + 1e-300)

@@ -94,7 +94,7 @@ def test_a_few_points_are_summed_exactly():
 
 @pytest.mark.parametrize(
     ("start", "width", "level", "size"),
-    [(0, 1e3, 0, 1), (1.8e9, 60, 0, 1), (0, 1, 1e6, 1), (0, 1, 0, 1e-8)],
+    [(0, 1e3, 0, 1), (1.8e9, 60, 0, 1), (0, 1, 1e6, 1), (0, 1, 0, 1e-8), (0, 1, -1.5e40, 1e40)],
 )
 def test_any_units(start, width, level, size):
     def f(x):
@@ -122,6 +122,19 @@ def test_equal_values_are_no_success(value):
         result = bq.integrate(lambda x: [value] * len(x), UNIT, atol=0.1, seed=0)
     assert (result.integral, result.success) == (value, False)
     assert result.standard_error > 1e-3
+
+
+def test_values_that_differ_by_rounding_count_as_equal():
+    assert not bq.integrate(lambda x: x.sin() ** 2 + x.cos() ** 2, UNIT, seed=0).success
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_flank_of_a_peak_is_not_taken_for_a_flat_function(seed):
+    result = bq.integrate(
+        lambda x: 1 + 100 * (-(x - 0.4).square().sum(1) / 0.002).exp(), SQUARE, seed=seed
+    )
+    assert result.nfev > 100
+    assert not result.success or abs(result.integral - 1 - 0.2 * np.pi) < 2e-3
 
 
 def test_a_jump_whose_first_values_are_all_zero():
