@@ -59,6 +59,7 @@ def beyond(seeds):
         "integrand", "budget", "our error", "Sobol's", "covered", "worst σ", "false successes", "s"
     )
     for name, (f, measure, budget, given) in problems(0).items():
+        seeds = seeds[:3] if measure.dim > 10 else seeds  # The last problem, and the slowest.
 
         def by_sobol(count, seed, f=f, measure=measure):
             return f(bq.designs.sobol(measure, count, seed).numpy()).mean() * float(measure.mass)

@@ -32,7 +32,7 @@ def maximum_likelihood(model):
     """ML-II from the periodogram and seven more starts, as a mixture of one."""
     model = model.detached_copy().fit(restarts=8)
     return bq.MarginalizedModel.from_samples(
-        model, {"covar_module.mixture_weights": model.covar_module.mixture_weights[None]}
+        model, {"covar_module.mixture_means": model.covar_module.mixture_means[None]}
     )
 
 

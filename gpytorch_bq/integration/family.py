@@ -14,9 +14,12 @@ from torch import Tensor
 from torch.distributions import Gamma
 
 from gpytorch_bq.models.hyperparameters import Raw
+from gpytorch_bq.integrals.polynomials import monomials
+from gpytorch_bq.measures import Points
+from gpytorch_bq.models.means import PolynomialMean
 from gpytorch_bq.models.model import BQModel
 from gpytorch_bq.numerics.constraints import LogScale
-from gpytorch_bq.numerics.scales import spread_of
+from gpytorch_bq.numerics.scales import span_of, spread_of
 from gpytorch_bq.posterior import Snapshot
 from gpytorch_bq.posterior.prior import weak_scale_prior
 from gpytorch_bq.solvers import Solver
@@ -57,18 +60,27 @@ class Family:
             kernel = ScaleKernel(kernel, outputscale_constraint=LogScale())
         origin = unit.new_ones(1, dim)
         self._parts = BQModel(origin, origin[:, 0], covar_module=kernel, noise=noise).parts()
+        self._constant = self._parts.mean_module
+        # A smooth logarithm is often nearly quadratic, which a kernel matches only to its jitter.
+        self._quadratic = PolynomialMean(2) if warped and self.regularity == math.inf else None
         self._extra = kernel.raw_outputscale if noise else None
         if noise is None:
             self._extra = self._parts.likelihood.raw_noise
         extras = unit.new_zeros(int(self._extra is not None))
         self._common = torch.cat([torch.ones_like(unit), extras])
         self.center, self.score, self.count = 0 * self._common, -math.inf, 0
+        self._extra_terms = 0
 
     def observe(self, nodes: Tensor, values: Tensor, solver: Solver) -> None:
         """Take the data, which a warped family takes as logarithms."""
-        variance = float(spread_of(values)) ** 2
+        variance, terms = float(spread_of(values)) ** 2, math.comb(nodes.shape[-1] + 2, 2)
+        mean, self._extra_terms = self._constant, 0
+        if self._quadratic and len(values) >= 4 * terms and _is_nearly_quadratic(nodes, values):
+            mean, self._extra_terms = self._quadratic, terms - 1
         scale = None if self.noise else weak_scale_prior(len(values) - 1, variance)
-        self._parts = replace(self._parts, nodes=nodes, values=values, scale=scale)
+        self._parts = replace(
+            self._parts, nodes=nodes, values=values, scale=scale, mean_module=mean
+        )
         self._solver, self._log_extra = solver, math.log(variance) if self.noise else _LOG_NUGGET
 
     def _raw(self, z: Tensor) -> Raw:
@@ -93,6 +105,7 @@ class Family:
             parts.likelihood,
             measure=measure,
             covar_module=parts.covar_module,
+            mean_module=parts.mean_module,
             scale_prior=prior,
         )
         raw, copy = self._raw(self.center), model.detached_copy().requires_grad_(False)
@@ -135,4 +148,14 @@ class Family:
         self.count = len(self._parts.values)
         if self.warped:  # The Jacobian, less the share of the constant that is integrated out.
             self.score -= float(self._parts.values.mean()) * (self.count - 1)
+            # Each further coefficient pays for a prior three standard deviations wide.
+            self.score -= self._extra_terms * math.log(7.5 * spread_of(self._parts.values))
         return float(scores.max() - scores[0])
+
+
+def _is_nearly_quadratic(nodes: Tensor, values: Tensor) -> bool:
+    """To 1% of their spread, by one quadratic: nodes on a sphere would admit many."""
+    basis = Points((nodes - nodes.mean(0)) / span_of(nodes)).moments(monomials(nodes.shape[-1], 2))
+    left, singular, _ = torch.linalg.svd(basis, full_matrices=False)
+    misfit = (values - left @ (values @ left)).std()
+    return bool(singular[-1] > 1e-6 * singular[0] and misfit < 0.01 * values.std())

@@ -65,6 +65,8 @@ class Proposer:
             share = 1
         elif belief.snapshot.noise > 1e-4 * y.var():  # Choices would pile up on a few points.
             share = 0
+        elif len(y.unique()) < 0.8 * len(y):  # A plateau has an edge, however smooth it looks yet.
+            share = 0
         even = self._continue_sobol(count - round(share * count), taken)
         if len(even) == count:
             return even
