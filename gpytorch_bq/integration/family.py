@@ -13,9 +13,9 @@ from gpytorch.kernels import Kernel, ScaleKernel
 from torch import Tensor
 from torch.distributions import Gamma
 
-from gpytorch_bq.models.hyperparameters import Raw
 from gpytorch_bq.integrals.polynomials import monomials
 from gpytorch_bq.measures import Points
+from gpytorch_bq.models.hyperparameters import Raw
 from gpytorch_bq.models.means import PolynomialMean
 from gpytorch_bq.models.model import BQModel
 from gpytorch_bq.numerics.constraints import LogScale

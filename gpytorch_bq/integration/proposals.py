@@ -61,12 +61,12 @@ class Proposer:
         if self.bisects(belief) and not len(pending) and count < len(x):
             return self._halve_gaps(x, y, count, taken)
         share = min(max(belief.regularity - 0.5, 0) / 2, 1)
+        # Under noise, choices would pile up on a few points. And a plateau has an edge, however
+        # smooth the rest looks.
+        if belief.snapshot.noise > 1e-4 * y.var() or len(y.unique()) < 0.8 * len(y):
+            share = 0
         if belief.warped or self._acquisition:
             share = 1
-        elif belief.snapshot.noise > 1e-4 * y.var():  # Choices would pile up on a few points.
-            share = 0
-        elif len(y.unique()) < 0.8 * len(y):  # A plateau has an edge, however smooth it looks yet.
-            share = 0
         even = self._continue_sobol(count - round(share * count), taken)
         if len(even) == count:
             return even
