@@ -11,7 +11,7 @@ from torch import Tensor
 from gpytorch_bq.designs.pivoting import Pivoting
 from gpytorch_bq.designs.random import SobolStream
 from gpytorch_bq.integrals.gram import gram, gram_diagonal
-from gpytorch_bq.integration.surrogate import Belief, Surrogate
+from gpytorch_bq.integration.surrogate import Belief, Surrogate, has_plateau
 from gpytorch_bq.measures import Box, Gaussian, TruncatedGaussian
 from gpytorch_bq.numerics.cholesky import JITTER
 from gpytorch_bq.posterior import Evaluations, Integrals
@@ -61,9 +61,8 @@ class Proposer:
         if self.bisects(belief) and not len(pending) and count < len(x):
             return self._halve_gaps(x, y, count, taken)
         share = min(max(belief.regularity - 0.5, 0) / 2, 1)
-        # Under noise, choices would pile up on a few points. And a plateau has an edge, however
-        # smooth the rest looks.
-        if belief.snapshot.noise > 1e-4 * y.var() or len(y.unique()) < 0.8 * len(y):
+        # Under noise, choices would pile up on a few points.
+        if belief.snapshot.noise > 1e-4 * y.var() or has_plateau(y):
             share = 0
         if belief.warped or self._acquisition:
             share = 1

@@ -141,7 +141,7 @@ class Surrogate:
             family.score = family.score if family in running else -math.inf
         return sorted(self._families, key=lambda family: -family.score)
 
-    def _contenders(self, families: list[Family]) -> list[Family]:
+    def _contenders(self, families: list[Family], y: Tensor) -> list[Family]:
         """The best family, and for a rough integrand on a line, linear interpolation.
 
         Nodes crowd around a jump or a pole, where they dominate the likelihood but not the
@@ -149,19 +149,19 @@ class Surrogate:
         their leave-one-out risk, and not by their score.
         """
         best = families[0]
-        if self.measure.dim > 1 or self._noise or best.regularity > 2:
+        if self.measure.dim > 1 or self._noise or (best.regularity > 2 and not has_plateau(y)):
             return [best]
         lines = copy.copy(
             next(f for f in families if f.regularity == 0.5 and f.warped == best.warped)
         )
         lines.center = torch.full_like(lines.center, 4.0)
-        return [lines] if best.regularity == 0.5 else [best, lines]
+        return [lines] if best.regularity == 0.5 or has_plateau(y) else [best, lines]
 
     def _from_values(self, x: Tensor, y: Tensor, families: list[Family]) -> Belief:
         def attempt(family: Family) -> tuple[Estimate, Family, Snapshot]:
             return Estimate.of(snapshot := family.snapshot(), self._integral), family, snapshot
 
-        estimate, best, snapshot = min(map(attempt, self._contenders(families)), key=_risk)
+        estimate, best, snapshot = min(map(attempt, self._contenders(families, y)), key=_risk)
         close, estimates = [best], [estimate]
         if best in families:
             close += [f for f in families[1:] if f.score > best.score - 5 * _TEMPERATURE]
@@ -189,7 +189,7 @@ class Surrogate:
             return estimate, float(integral.numerical_variance), family, snapshot
 
         size = cubature_size(len(y))
-        attempts = [attempt(family, size) for family in self._contenders(families)]
+        attempts = [attempt(family, size) for family in self._contenders(families, y)]
         estimate, numerical, family, snapshot = min(attempts, key=_risk)
         if family not in families:
             estimate = replace(estimate, scale=estimate.risk)
@@ -204,6 +204,11 @@ class Surrogate:
         posterior = mixture([estimate], y.new_ones(1))
         belief = Belief(posterior, estimate.surprise, model, snapshot, family.regularity, True)
         return belief, unit**2 * numerical
+
+
+def has_plateau(y: Tensor) -> bool:
+    """Whether many values are equal. A plateau has an edge, however smooth the rest looks."""
+    return len(y.unique()) < 0.8 * len(y)
 
 
 def _risk(attempt: tuple[Estimate, *tuple[object, ...]]) -> float:
