@@ -20,9 +20,10 @@ from gpytorch_bq.integration.surrogate import Belief, Surrogate
 from gpytorch_bq.measures import InverseCDF, as_measure
 from gpytorch_bq.models.noise import as_noise
 from gpytorch_bq.numerics.inputs import as_count, as_points, as_values
-from gpytorch_bq.numerics.tiling import recycle_temporaries
+from gpytorch_bq.numerics.tiling import one_thread_if, recycle_temporaries
 
 MAX_EVALS = 10_000
+_SMALL = 100
 
 
 class Integrator:
@@ -141,7 +142,8 @@ class Integrator:
         count = min(as_count(count, "count"), self.max_evals - taken)
         if count <= 0:
             return self.x[:0]
-        points = self._proposer.propose(self._belief, self.x, self.y, self._unseen(), count)
+        with one_thread_if(taken < _SMALL):
+            points = self._proposer.propose(self._belief, self.x, self.y, self._unseen(), count)
         self._exhausted = not len(points) and not len(self._pending)
         self._pending = torch.cat([self._pending, points])
         for row in points.tolist():
@@ -200,7 +202,10 @@ class Integrator:
         while stages[0] * 2 // 3 >= max(self._first_round, 1.3 * seen):
             stages.insert(0, stages[0] * 2 // 3)
         for stage in stages:
-            self._belief = self._surrogate.update(self.x[:stage], self.y[:stage], self._tolerance)
+            with one_thread_if(stage < _SMALL):
+                self._belief = self._surrogate.update(
+                    self.x[:stage], self.y[:stage], self._tolerance
+                )
             posterior = self._belief.posterior
             self._history.append(Step(stage, float(posterior.mean), float(posterior.stddev)))
         # Take long strides while the tolerance is far off, and short ones near it.

@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 
 from gpytorch_bq.nested.run import Run, Settings, run_nested
 from gpytorch_bq.nested.target import HyperparameterTarget
+from gpytorch_bq.numerics.tiling import one_thread_if
 
 
 def run_all(
@@ -42,8 +43,8 @@ def run_all(
         if executor is None:
             # Small factorizations do not share cores well, but whole runs do. Where a likelihood
             # is so light that the time goes to Python, any second thread only gets in the way.
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            cores = torch.get_num_threads() if target.batch_size < 60 else 1
+            stack.enter_context(one_thread_if(target.batch_size >= 60))
+            cores = torch.get_num_threads()
             workers = min(cores, len(seeds))
             pool = ThreadPoolExecutor(workers, "", torch.set_num_threads, (cores // workers,))
             executor = stack.enter_context(pool)

@@ -1,6 +1,7 @@
 """Large arrays built tile by tile, so that neither pass of autograd holds all intermediates."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -25,6 +26,17 @@ def recycle_temporaries() -> None:
     Faulting those pages in again would take as long as the arithmetic.
     """
     torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")
+
+
+@contextmanager
+def one_thread_if(small: bool) -> Iterator[None]:
+    """On small arrays, waking a second thread takes longer than the work. It restores the count."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1 if small else threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def spans(size: int, step: int) -> Iterator[slice]:
