@@ -7,10 +7,13 @@ from gpytorch_bq import acquisition, designs, kernels
 from gpytorch_bq.integrals import integrate_once, integrate_twice
 from gpytorch_bq.integration import (
     EvaluationError,
+    EvidenceEstimator,
+    EvidenceResult,
     IntegrationResult,
     IntegrationWarning,
     Integrator,
     Interrupted,
+    evidence,
     integrate,
 )
 from gpytorch_bq.marginalization import marginalize
@@ -31,6 +34,7 @@ from gpytorch_bq.models.marginalized import MarginalizedModel, StaleSamplesWarni
 from gpytorch_bq.models.means import PolynomialMean
 from gpytorch_bq.models.model import BQModel
 from gpytorch_bq.models.stock import integral_posterior
+from gpytorch_bq.models.warped.model import WarpedModel
 from gpytorch_bq.posterior import IntegralPosterior
 
 __all__ = [
@@ -38,6 +42,8 @@ __all__ = [
     "Box",
     "Empirical",
     "EvaluationError",
+    "EvidenceEstimator",
+    "EvidenceResult",
     "Gaussian",
     "IntegralPosterior",
     "IntegrationResult",
@@ -54,8 +60,10 @@ __all__ = [
     "Sphere",
     "StaleSamplesWarning",
     "TruncatedGaussian",
+    "WarpedModel",
     "acquisition",
     "designs",
+    "evidence",
     "integral_posterior",
     "integrate",
     "integrate_once",

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import gpytorch_bq as bq
+from gpytorch_bq.models.warped.model import METHODS
 from tests.helpers import assert_close
 from tests.integrals.test_against_quadrature import KERNELS, MEASURES, PAIRS, POINTS
 
@@ -124,3 +125,24 @@ def test_models_on_cuda(name):
     for model in (build("cuda", **MODULES[name]()), build("cpu", **MODULES[name]()).to("cuda")):
         torch.testing.assert_close(use(model), expected, rtol=1e-6, atol=1e-9, check_device=False)
     assert all(result.is_cuda and result.isfinite().all() for result in fit_and_marginalize(model))
+
+
+def evidence_on(device, method):
+    def f(x):
+        return (-4 * (x - 0.3).square().sum(1)).masked_fill(x[:, 0] < 0, -torch.inf)
+
+    prior = bq.Gaussian(torch.zeros(2, device=device), 1)
+    with pytest.warns(bq.IntegrationWarning):
+        result = bq.evidence(f, prior, 30, 0, atol=0, method=method, progress=False)
+    assert result.samples.device == prior.device
+    return result.log_evidence
+
+
+def test_evidence_makes_no_tensor_elsewhere():
+    assert strictly(lambda: evidence_on("cpu", "peaks")) == evidence_on("cpu", "peaks")
+
+
+@needs_cuda
+@pytest.mark.parametrize("method", METHODS)
+def test_evidence_on_cuda(method):
+    assert evidence_on("cuda", method) == pytest.approx(evidence_on("cpu", method), abs=0.3)

@@ -65,6 +65,12 @@ def test_the_demo(tmp_path):
     assert (tmp_path / "plot.png").stat().st_size > 10_000
 
 
+def test_the_bayes_factor():
+    smaller, larger = example("bayes_factor")()
+    # From importance sampling with `benchmarks.likelihoods.by_importance`.
+    assert larger.log_evidence - smaller.log_evidence == pytest.approx(16.68, abs=0.1)
+
+
 def test_the_classical_rules():
     assert max(example("classical_rules")()) < 2
 

@@ -9,9 +9,11 @@ from botorch.acquisition import AcquisitionFunction
 from botorch.utils.transforms import concatenate_pending_points, t_batch_mode_transform
 from torch import Tensor
 
+from gpytorch_bq.acquisition.target import Target
 from gpytorch_bq.models.marginalized import MarginalizedModel
 from gpytorch_bq.models.model import BQModel
 from gpytorch_bq.models.noise import as_noise
+from gpytorch_bq.models.warped.model import WarpedModel
 from gpytorch_bq.numerics.cholesky import JITTER, covariance_root
 from gpytorch_bq.numerics.inputs import as_points
 from gpytorch_bq.posterior import Evaluations
@@ -23,7 +25,8 @@ class QuadratureAcquisition(AcquisitionFunction):
     It holds a snapshot of the model, so make a new one after new data or a new fit.
 
     Args:
-        model: A `BQModel`, or a marginalized one, whose samples are averaged over.
+        model: A `BQModel`; a marginalized one, whose samples are averaged over; or a `WarpedModel`,
+            whose integral is linearized in its latent GP.
         X_pending: `(m, d)`: points that are being evaluated. Only the further gain counts.
         measure: Another measure than the model's own. For a list, the variances are summed.
         noise: The noise variance of the new evaluations. By default the model's own, or its
@@ -36,30 +39,24 @@ class QuadratureAcquisition(AcquisitionFunction):
 
     def __init__(
         self,
-        model: BQModel | MarginalizedModel,
+        model: BQModel | MarginalizedModel | WarpedModel,
         X_pending: Any = None,
         *,
         measure: Any = None,
         noise: Any = None,
         cost: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        if not isinstance(model, BQModel | MarginalizedModel):
+        if not isinstance(model, BQModel | MarginalizedModel | WarpedModel):
             raise TypeError(
-                f"`model` must be a BQModel or marginalized, not {type(model).__name__}."
+                f"`model` must be a BQModel, marginalized or warped, not {type(model).__name__}."
             )
         super().__init__(model)
-        self.cost, self._parts = cost, model.parts(measure)
-        if self._parts.batch_shape:
-            raise ValueError("`model` has batch axes. Pass one of its members.")
-        self._functional = self._parts.integrals(measure)[0].detach()
-        self._noise = None if noise is None else as_noise(noise, self._parts.nodes[:1])
+        self.cost = cost
         with torch.no_grad():
-            if isinstance(model, BQModel):
-                snapshots = [self._parts.snapshot().detach()]
-                self._weights = self._parts.values.new_ones(1)
-            else:
-                snapshots, self._weights = list(model.snapshots()), model.weights
-            self._integrals = [(s, s.project(self._functional)) for s in snapshots]
+            self._target = Target.of(model, measure)
+            snapshots, self._weights = self._target.snapshots, self._target.weights
+            self._noise = None if noise is None else as_noise(noise, snapshots[0].nodes[:1])
+            self._integrals = [(s, s.project(self._target.functional)) for s in snapshots]
             self._inflation = torch.cat([torch.atleast_1d(s.inflation) for s in snapshots])
             variances = [torch.atleast_1d(s.variance(a).sum(-1)) for s, a in self._integrals]
             self._variances = torch.cat(variances) * self._inflation
@@ -68,7 +65,7 @@ class QuadratureAcquisition(AcquisitionFunction):
     def set_X_pending(self, X_pending: Any = None) -> None:
         """Set the points that are being evaluated, or None."""
         if X_pending is not None:
-            X_pending = as_points(X_pending, "X_pending", self._parts.dim, self._weights.device)
+            X_pending = as_points(X_pending, "X_pending", self._target.dim, self._weights.device)
         super().set_X_pending(X_pending)
 
     @t_batch_mode_transform()
@@ -96,11 +93,11 @@ class QuadratureAcquisition(AcquisitionFunction):
             For each sample and point, `(*batch, samples, pending + q)`: the variance that it
             removes from the integral, and the function's variance there just before.
         """
-        points = Evaluations(self._parts.evaluations(X, "X").x.flip(-2).unsqueeze(-3))
+        points = Evaluations(self._target.features(X).flip(-2).unsqueeze(-3))
         gains, variances = [], []
         for snapshot, integral in self._integrals:
             values = snapshot.project(points)
-            noise = snapshot.noise.mean(-1, keepdim=True)
+            noise = self._target.noise(snapshot)
             if self._noise is not None:
                 noise = self._noise / snapshot.inflation[..., None]
             jitter = JITTER * points.variance(snapshot.prior.covariance)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gpytorch_bq.acquisition.base import QuadratureAcquisition
@@ -28,8 +27,12 @@ class qIntegralVarianceReduction(QuadratureAcquisition):
 
     def variance_reduction(self, X: Any) -> Tensor:
         """`(*batch,)`: the variance removed, in the squared units of the integral."""
-        points = as_points(X, "X", self._parts.dim, self._weights.device)
-        return self._in_turn(points)[0][..., -points.shape[-2] :].sum(-1) @ self._weights
+        points = as_points(X, "X", self._target.dim, self._weights.device)
+        return (
+            self._in_turn(points)[0][..., -points.shape[-2] :].sum(-1)
+            @ self._weights
+            * self._target.unit.square()
+        )
 
 
 class qMutualInformation(QuadratureAcquisition):
@@ -51,16 +54,11 @@ class qUncertaintySampling(QuadratureAcquisition):
     """The variance of the function times the measure's density, which needs no kernel mean.
 
     Its value is the mean over the batch of log(variance · density / cost). Each variance is
-    conditional on the points before, so that a batch spreads out.
+    conditional on the points before, so that a batch spreads out. For a warped model the density
+    is squared, as WSABI and MMLT have it.
     """
 
     def _log_value(self, X: Tensor) -> Tensor:
         variances = self._weights @ self._in_turn(X)[1][..., -X.shape[-2] :]
-        points = self._parts.evaluations(X, "X").x
-        densities = torch.stack(
-            [measure.log_density(points) for measure in self._functional.measures]
-        )
-        relative = (
-            variances / (self._weights @ self._variances) * self._functional.masses.mean() ** 2
-        )
-        return (relative.log() + densities.logsumexp(0) - self._costs(X).log()).mean(-1)
+        relative = variances / (self._weights @ self._variances)
+        return (relative.log() + self._target.log_emphasis(X) - self._costs(X).log()).mean(-1)

@@ -1,4 +1,4 @@
-"""`integrate`: the ask/tell loop, run on a function."""
+"""The ask/tell loop, run on a function."""
 
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -8,54 +8,31 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from gpytorch_bq.integration.evaluation import EvaluationError, Evaluator, Interrupted
-from gpytorch_bq.integration.loop import Integrator
-from gpytorch_bq.integration.result import IntegrationResult, IntegrationWarning
+from gpytorch_bq.integration.loop import Loop, Outcome
+from gpytorch_bq.integration.result import IntegrationWarning
+from gpytorch_bq.integration.supply import Taken
 from gpytorch_bq.numerics.inputs import as_count
 
 
-def integrate(
+def run(
+    start: Callable[[], Loop[Outcome]],
     f: Callable[[Any], Any],
-    measure: Any,
-    rtol: float = 1e-3,
-    atol: float = 0.0,
-    max_evals: int = 200,
-    seed: int | None = None,
-    *,
-    vectorized: bool = True,
-    as_numpy: bool = False,
-    executor: Executor | None = None,
-    batch_size: int | None = None,
-    progress: bool = True,
-    **options: Any,
-) -> IntegrationResult:
-    """Integrate an expensive function in few evaluations, with an error bar.
-
-    Args:
-        f: Takes an `(n, d)` float64 tensor and returns n values, as a tensor, array or list.
-        measure: A measure, a torch distribution or an `InverseCDF`.
-        rtol: Stop once half the 95% interval is within this share of the estimate,
-        atol: or within this. With both 0, the whole of `max_evals` is spent.
-        max_evals: The most evaluations in all, earlier ones included. At most 10,000.
-        seed: Makes the run repeatable.
-        vectorized: False calls `f` on one point `(d,)` at a time.
-        as_numpy: True gives `f` NumPy arrays.
-        executor: A `concurrent.futures` executor, which gets one task for each point. For Dask,
-            pass `client.get_executor()`.
-        batch_size: How many points to evaluate at once. By default it grows with their number.
-        progress: Whether to show a progress bar, once the run has taken two seconds.
-        **options: `kernel`, `acquisition`, `noise`, `x`, `y` and `checkpoint`, as for `Integrator`.
-
-    Raises:
-        EvaluationError: If `f` raises or returns a value that is not finite.
-        Interrupted: On a keyboard interrupt. Both carry all evaluations so far, as `x` and `y`.
-    """
+    vectorized: bool,
+    as_numpy: bool,
+    executor: Executor | None,
+    batch_size: int | None,
+    progress: bool,
+) -> Outcome:
+    """Check the arguments, which are those of `integrate`; then run a new loop to its end."""
     if not callable(f):
-        raise TypeError(f"`f` must be a function, not {type(f).__name__}.")
+        raise TypeError(f"The first argument must be a function, not {type(f).__name__}.")
     if executor is not None and not isinstance(executor, Executor):
         raise TypeError("`executor` must be an Executor. For Dask, pass `client.get_executor()`.")
     batch_size = None if batch_size is None else as_count(batch_size, "batch_size")
-    loop = Integrator(measure, rtol, atol, max_evals, seed, **options)
-    bar = tqdm(total=max_evals, initial=len(loop.y), unit="eval", delay=2, disable=not progress)
+    loop = start()
+    bar = tqdm(
+        total=loop.max_evals, initial=len(loop.y), unit="eval", delay=2, disable=not progress
+    )
 
     def record(points: Tensor, values: Any) -> None:
         loop.tell(points, values)
@@ -76,11 +53,10 @@ def integrate(
         raise _carrying(cause, evaluator, loop) from cause
 
 
-def _carrying(cause: BaseException, evaluator: Evaluator, loop: Integrator) -> BaseException:
+def _carrying(cause: BaseException, evaluator: Evaluator, loop: Loop[Any]) -> BaseException:
     place, points = "", evaluator.current
     if points is not None:
-        known = set(map(tuple, loop.x.tolist()))
-        points = points[[tuple(row) not in known for row in points.tolist()]]
+        points = points[Taken(loop.x).fresh(points)]
         rows = points.tolist()
         if rows:
             place = (

@@ -1,10 +1,11 @@
 """Evaluations on disk: a header line, and then one line of JSON for each."""
 
 import json
+import math
 import os
 from pathlib import Path
 
-_FORMAT, _VERSION = "gpytorch_bq evaluations", 1
+_FORMATS, _VERSION = ("gpytorch_bq evaluations", "gpytorch_bq log likelihoods"), 1
 
 Record = tuple[list[float], float]
 
@@ -16,10 +17,10 @@ class Checkpoint:
         records: The points and values that the file held when it was opened.
     """
 
-    def __init__(self, path: str | os.PathLike[str], dim: int) -> None:
-        self._path = Path(path)
+    def __init__(self, path: str | os.PathLike[str], dim: int, logarithms: bool) -> None:
+        self._path, self._format = Path(path), _FORMATS[logarithms]
         content = self._path.read_bytes() if self._path.exists() else b""
-        header = json.dumps({"format": _FORMAT, "version": _VERSION, "dim": dim})
+        header = json.dumps({"format": self._format, "version": _VERSION, "dim": dim})
         self.records: list[Record] = []
         if header.encode().startswith(content):
             self._write(header + "\n", "w")
@@ -33,7 +34,7 @@ class Checkpoint:
     def _check_header(self, line: bytes, dim: int) -> None:
         try:
             header = json.loads(line)
-            ours = header["format"] == _FORMAT
+            ours = header["format"] == self._format
         except (ValueError, TypeError, KeyError):
             ours = False
         if not ours:
@@ -58,8 +59,9 @@ class Checkpoint:
         )
 
     def append(self, records: list[Record]) -> None:
-        """Return once these are on the disk."""
-        self._write("".join(json.dumps({"x": x, "y": y}) + "\n" for x, y in records), "a")
+        """Return once these are on the disk. JSON has no number for −inf, so that is a string."""
+        rows = ({"x": x, "y": y if math.isfinite(y) else str(y)} for x, y in records)
+        self._write("".join(json.dumps(row) + "\n" for row in rows), "a")
 
     def _write(self, text: str, mode: str) -> None:
         with self._path.open(mode, encoding="utf-8", newline="\n") as file:

@@ -23,6 +23,7 @@ class Estimate:
         dof: Its degrees of freedom.
         surprise: The squared leave-one-out errors over their predicted variances, each node
             counting by its squared weight in the integral. It is near 1 for a model that fits.
+        widening: The factor by which that has multiplied the model's own variance.
         risk: The squared error that the leave-one-out errors suggest by themselves, whether they
             cancel or add up.
     """
@@ -31,6 +32,7 @@ class Estimate:
     scale: float
     dof: float
     surprise: float
+    widening: float
     risk: float
 
     @classmethod
@@ -42,10 +44,10 @@ class Estimate:
         scatter = float((weights * errors).square().sum())
         surprise = scatter / float(weights.square() @ variances)
         risk = scatter / 2 + float(weights @ errors) ** 2 / 4
-        scale = float(snapshot.variance(projection) * snapshot.scale)
         # A model that is surprised is wrong in its smoothness too, so that counts twice.
-        scale *= _CAUTION**2 * max(surprise, _LEAST_SURPRISE) * min(max(surprise, 1), 100)
-        return cls(float(projection.mean), scale, snapshot.dof, surprise, risk)
+        widening = _CAUTION**2 * max(surprise, _LEAST_SURPRISE) * min(max(surprise, 1), 100)
+        scale = widening * float(snapshot.variance(projection) * snapshot.scale)
+        return cls(float(projection.mean), scale, snapshot.dof, surprise, widening, risk)
 
 
 def mixture(estimates: Sequence[Estimate], weights: Tensor) -> IntegralPosterior:
@@ -57,4 +59,4 @@ def mixture(estimates: Sequence[Estimate], weights: Tensor) -> IntegralPosterior
 def without_evidence(values: Tensor, mass: float) -> Estimate:
     """For values that are all equal: any one node's share of the domain may hide anything."""
     size = abs(float(values[0])) or 1.0
-    return Estimate(float(values[0]) * mass, (size * mass / len(values)) ** 2, torch.inf, 1.0, 0.0)
+    return Estimate(float(values[0]) * mass, (size * mass / len(values)) ** 2, torch.inf, 1, 1, 0)

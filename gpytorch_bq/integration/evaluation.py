@@ -28,11 +28,11 @@ class _WithEvaluations(BaseException):
 
 
 class EvaluationError(_WithEvaluations, RuntimeError):
-    """`integrate` could not go on. To resume, pass this error's `x` and `y` to a new call."""
+    """A run could not go on. To resume, pass this error's `x` and `y` to a new call."""
 
 
 class Interrupted(_WithEvaluations, KeyboardInterrupt):
-    """The user interrupted `integrate`. To resume, pass this error's `x` and `y` to a new call."""
+    """The user interrupted a run. To resume, pass this error's `x` and `y` to a new call."""
 
 
 @dataclass

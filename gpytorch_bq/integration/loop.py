@@ -3,21 +3,19 @@
 import math
 import os
 import warnings
-from collections.abc import Callable
-from typing import Any
+from abc import ABC, abstractmethod
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
-from botorch.acquisition import AcquisitionFunction
-from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from gpytorch_bq.integration.checkpoint import Checkpoint
-from gpytorch_bq.integration.checks import failure
-from gpytorch_bq.integration.proposals import Proposer
-from gpytorch_bq.integration.result import IntegrationResult, IntegrationWarning, Step
-from gpytorch_bq.integration.surrogate import Belief, Surrogate
-from gpytorch_bq.measures import InverseCDF, as_measure
+from gpytorch_bq.integration.result import IntegrationWarning, Result, Step
+from gpytorch_bq.integration.strategy import Strategy, check_factory
+from gpytorch_bq.integration.supply import Taken
+from gpytorch_bq.measures import Measure
+from gpytorch_bq.measures.inverse_cdf import Domain, node_measure, to_points
 from gpytorch_bq.models.noise import as_noise
 from gpytorch_bq.numerics.inputs import as_count, as_points, as_values
 from gpytorch_bq.numerics.tiling import one_thread_if, recycle_temporaries
@@ -25,44 +23,40 @@ from gpytorch_bq.numerics.tiling import one_thread_if, recycle_temporaries
 MAX_EVALS = 10_000
 _SMALL = 100
 
+Outcome = TypeVar("Outcome", bound=Result)
 
-class Integrator:
-    """`integrate` as an object, for evaluations that happen elsewhere.
 
-    Call `ask` for points and `tell` with their values until `done`, and then `result`.
+def check_settings(
+    domain: Domain, seed: int | None, acquisition: Any, noise: Any
+) -> tuple[Domain, int, float | None]:
+    """The domain, seed and noise as a strategy takes them."""
+    check_factory(acquisition)
+    if noise is not None:
+        noise = float(as_noise(noise, node_measure(domain).bounds[:1]))
+    domain = domain.detach() if isinstance(domain, Measure) else domain
+    return domain, int(np.random.default_rng(seed).integers(2**31)), noise
 
-    Args:
-        measure: A measure, a torch distribution or an `InverseCDF`.
-        rtol: Stop once half the 95% interval is within this share of the estimate,
-        atol: or within this. With both 0, the whole of `max_evals` is spent.
-        max_evals: The most evaluations in all, earlier ones included. At most 10,000.
-        seed: Makes the run repeatable.
-        kernel: A kernel to fit by ML-II, in place of the default average over smoothness.
-        acquisition: Builds an acquisition function from a model, such as a class in
-            `bq.acquisition`. It then chooses every point after the first few.
-        noise: The variance of the noise in the values, if it is known. 0 means exact.
-        x: Points that were evaluated earlier, `(n, d)`.
-        y: Their values.
-        checkpoint: A file that keeps every evaluation. Those already in it are not repeated.
+
+class Loop(ABC, Generic[Outcome]):
+    """Runs a strategy. The arguments are as for `Integrator`.
+
+    Attributes:
+        x: `(n, d)`: the points that have been told.
+        y: `(n,)`: their values.
     """
+
+    _logarithms = False
 
     def __init__(
         self,
-        measure: Any,
-        rtol: float = 1e-3,
-        atol: float = 0.0,
-        max_evals: int = 200,
-        seed: int | None = None,
-        *,
-        kernel: Kernel | None = None,
-        acquisition: Callable[..., AcquisitionFunction] | None = None,
-        noise: float | None = None,
-        x: Any = None,
-        y: Any = None,
-        checkpoint: str | os.PathLike[str] | None = None,
+        strategy: Strategy,
+        rtol: float,
+        atol: float,
+        max_evals: int,
+        x: Any,
+        y: Any,
+        checkpoint: str | os.PathLike[str] | None,
     ) -> None:
-        if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
-            raise ValueError(f"`rtol` and `atol` must be 0 or more, not {rtol} and {atol}.")
         self.rtol, self.atol, self.max_evals = rtol, atol, as_count(max_evals, "max_evals")
         if self.max_evals > MAX_EVALS:
             raise ValueError(
@@ -71,53 +65,39 @@ class Integrator:
             )
         if (x is None) != (y is None):
             raise ValueError("Pass earlier evaluations as both `x` and `y`.")
-        if isinstance(acquisition, AcquisitionFunction) or not (
-            acquisition is None or callable(acquisition)
-        ):
-            raise TypeError("`acquisition` must build one from a model: pass its class.")
-        measure = measure if isinstance(measure, InverseCDF) else as_measure(measure).detach()
-        self.x = self._pending = getattr(measure, "normal", measure).bounds[:0]
+        self._strategy, dim = strategy, strategy.domain.dim
+        self._span = to_points(strategy.domain, node_measure(strategy.domain).bounds).diff(dim=0)
+        self.x = self._pending = self._span[:0]
         self.y = self.x[:, 0]
-        noise = None if noise is None else float(as_noise(noise, self.x.new_zeros(1, 1)))
-        self._surrogate = Surrogate(measure, kernel, noise, warp=acquisition is None)
-        self._proposer = Proposer(
-            self._surrogate, int(np.random.default_rng(seed).integers(2**31)), acquisition
-        )
-        self._belief: Belief | None = None
         self._history: list[Step] = []
         self._asked: dict[tuple[float, ...], int] = {}
         self._exhausted, self._checkpoint = False, None
-        self._first_round = min(
-            2 ** math.ceil(math.log2(max(8, 4 * measure.dim))), max(self.max_evals // 2, 4)
-        )
-        self._next_look = self._first_round
+        self._first_round = self._next_look = min(strategy.first_round, max(self.max_evals // 2, 4))
         if checkpoint is not None:
-            stored = Checkpoint(checkpoint, measure.dim)
+            stored = Checkpoint(checkpoint, dim, self._logarithms)
             if stored.records:
                 self.tell(*zip(*stored.records, strict=True))
             self._checkpoint = stored
-        if x is not None and len(points := as_points(x, "x", measure.dim, self.x.device)):
-            known = set(map(tuple, torch.cat([self.x, self.y[:, None]], 1).tolist()))
-            rows = torch.cat([points, as_values(y, "y", points)[:, None]], 1)
-            rows = rows[[tuple(row) not in known for row in rows.tolist()]]
+        if x is not None and len(points := as_points(x, "x", dim, self.x.device)):
+            rows = torch.cat([points, as_values(y, "y", points, finite=False)[:, None]], 1)
+            rows = rows[Taken(torch.cat([self.x, self.y[:, None]], 1)).fresh(rows)]
             self.tell(rows[:, :-1], rows[:, -1])
         recycle_temporaries()
 
     def tell(self, x: Any, y: Any) -> None:
         """Record values `(n,)` at points `(n, d)`, in any order, whether asked for or not.
 
-        If some values are not finite, the others are recorded before the error is raised.
+        If some values cannot be used, the others are recorded before the error is raised.
         """
         points = as_points(x, "x", self.x.shape[-1], self.x.device).detach()
         values = as_values(y, "y", points, finite=False).detach()
         if points.ndim > 2 or values.ndim > 1:
             raise ValueError("`x` and `y` must have the shapes (n, d) and (n,).")
-        good = values.isfinite()
+        good = self._strategy.accepts(values)
         self.x, self.y = torch.cat([self.x, points[good]]), torch.cat([self.y, values[good]])
         if len(self._pending) and len(points):
             # A point may come back rounded, as from a spreadsheet.
-            span = self._surrogate.points(self._surrogate.measure.bounds).diff(dim=0)
-            gaps = (self._pending[:, None] - points).abs() <= 1e-4 * span
+            gaps = (self._pending[:, None] - points).abs() <= 1e-4 * self._span
             self._pending = self._pending[~gaps.all(-1).any(-1)]
         if self._checkpoint is not None:
             self._checkpoint.append(
@@ -126,7 +106,7 @@ class Integrator:
         if not good.all():
             raise ValueError(
                 f"The value at x = {points[~good][0].tolist()} is {values[~good][0].item()}, but "
-                "must be finite. All finite values were recorded."
+                f"must be {self._strategy.requirement}. All such values were recorded."
             )
 
     def ask(self, count: int | None = None) -> Tensor:
@@ -138,12 +118,12 @@ class Integrator:
         self._look()
         taken = len(self.y) + len(self._pending)
         if count is None:
-            count = 2 if self._proposer.bisects(self._belief) else max(self._next_look - taken, 1)
+            count = 2 if self._strategy.sequential else max(self._next_look - taken, 1)
         count = min(as_count(count, "count"), self.max_evals - taken)
         if count <= 0:
             return self.x[:0]
         with one_thread_if(taken < _SMALL):
-            points = self._proposer.propose(self._belief, self.x, self.y, self._unseen(), count)
+            points = self._strategy.propose(self.x, self.y, self._unseen(), count)
         self._exhausted = not len(points) and not len(self._pending)
         self._pending = torch.cat([self._pending, points])
         for row in points.tolist():
@@ -151,8 +131,8 @@ class Integrator:
         return points
 
     def _unseen(self) -> Tensor:
-        """The points that the belief does not know, unless only the values matter."""
-        if self._belief is None or self._proposer.bisects(self._belief):
+        """The points that the last look did not see, unless only the values matter."""
+        if not self._history or self._strategy.sequential:
             return self._pending
         return torch.cat([self.x[self._history[-1].nfev :], self._pending])
 
@@ -162,34 +142,38 @@ class Integrator:
         if self._exhausted or len(self.y) >= self.max_evals:
             return True
         self._look()
-        return self._belief is not None and self._failure() is None
+        return bool(self._history) and self._failure() is None
 
     @property
     def history(self) -> tuple[Step, ...]:
         """The estimate after each look at the data."""
         return tuple(self._history)
 
-    def result(self) -> IntegrationResult:
-        """The integral from all evaluations so far. It warns if that is not a success."""
+    def result(self) -> Outcome:
+        """The result from all evaluations so far. It warns if that is not a success."""
         if not len(self.y):
             raise ValueError("There are no evaluations yet. Call `ask` and `tell` first.")
         self._look(force=True)
-        assert self._belief is not None
         reason = self._failure()
         if reason is not None:
             warnings.warn(reason, IntegrationWarning, stacklevel=2)
-        return IntegrationResult(
-            self._belief.posterior,
+        common = Result(
+            self._posterior,
             reason is None,
             reason or "The tolerance was met, and the model passed its checks.",
             self.x.clone(),
             self.y.clone(),
             self.history,
-            self._belief.model,
+            self._strategy.model(),
         )
+        return self._result(common)
+
+    @abstractmethod
+    def _result(self, common: Result) -> Outcome:
+        """The result, from the fields that all have."""
 
     def _tolerance(self, estimate: float) -> float:
-        return max(self.atol, self.rtol * abs(estimate))
+        return max(self.atol, self.rtol and self.rtol * abs(estimate))
 
     def _look(self, force: bool = False) -> None:
         """Refit, if the data have grown enough since the last time."""
@@ -203,15 +187,12 @@ class Integrator:
             stages.insert(0, stages[0] * 2 // 3)
         for stage in stages:
             with one_thread_if(stage < _SMALL):
-                self._belief = self._surrogate.update(
-                    self.x[:stage], self.y[:stage], self._tolerance
-                )
-            posterior = self._belief.posterior
+                posterior = self._strategy.look(self.x[:stage], self.y[:stage], self._tolerance)
+            self._posterior = posterior
             self._history.append(Step(stage, float(posterior.mean), float(posterior.stddev)))
-        # Take long strides while the tolerance is far off, and short ones near it.
         tolerance = self._tolerance(self._history[-1].integral)
         shortfall = 2 * self._history[-1].standard_error / tolerance if tolerance else math.inf
-        stride = max(math.ceil(count * min(max(shortfall**0.3 - 1, 0.15), 0.5)), 4)
+        stride = self._strategy.stride(count, shortfall)
         self._next_look = count + stride
         if self.max_evals - self._next_look < stride / 3:
             self._next_look = self.max_evals
@@ -224,8 +205,6 @@ class Integrator:
 
     def _failure(self) -> str | None:
         """Why the last look was not a success, or None if it was."""
-        assert self._belief is not None
         count, estimate, _ = self._history[-1]
         tolerance = self._tolerance(estimate) if self.rtol or self.atol else None
-        fewest = 0 if self._exhausted else max(16, 8 * self.x.shape[-1])
-        return failure(self._belief, self.y[:count], self.history, tolerance, fewest)
+        return self._strategy.failure(self.y[:count], self.history, tolerance, self._exhausted)

@@ -1,18 +1,17 @@
 """Where to evaluate next."""
 
 import math
-from collections.abc import Callable
 
 import torch
-from botorch.acquisition import AcquisitionFunction
-from botorch.optim import optimize_acqf_discrete
 from torch import Tensor
 
 from gpytorch_bq.designs.pivoting import Pivoting
-from gpytorch_bq.designs.random import SobolStream
 from gpytorch_bq.integrals.gram import gram, gram_diagonal
-from gpytorch_bq.integration.surrogate import Belief, Surrogate, has_plateau
+from gpytorch_bq.integration.strategy import AcquisitionFactory, by_acquisition
+from gpytorch_bq.integration.supply import Supply, Taken
+from gpytorch_bq.integration.surrogate import Belief, has_plateau
 from gpytorch_bq.measures import Box, Gaussian, TruncatedGaussian
+from gpytorch_bq.measures.inverse_cdf import Domain, node_measure, to_nodes, to_points
 from gpytorch_bq.numerics.cholesky import JITTER
 from gpytorch_bq.posterior import Evaluations, Integrals
 
@@ -26,20 +25,14 @@ class Proposer:
     of chosen points rises with the smoothness, and the rest continue one Sobol sequence.
 
     Args:
-        surrogate: Holds the measure.
+        domain: What is integrated against.
         seed: Makes the choices repeatable.
         acquisition: The user's own way to choose: builds an acquisition function from a model.
     """
 
-    def __init__(
-        self,
-        surrogate: Surrogate,
-        seed: int,
-        acquisition: Callable[..., AcquisitionFunction] | None,
-    ) -> None:
-        self._surrogate, self._acquisition = surrogate, acquisition
-        self._measure = surrogate.measure
-        self._even, self._pool = (SobolStream(self._measure.cube_dim, seed + i) for i in (0, 1))
+    def __init__(self, domain: Domain, seed: int, acquisition: AcquisitionFactory | None) -> None:
+        self._domain, self._measure, self._acquisition = domain, node_measure(domain), acquisition
+        self._even, self._pool = Supply(domain, seed), Supply(domain, seed + 1)
 
     def bisects(self, belief: Belief | None) -> bool:
         """Whether the integrand is rough on a line, where it pays to halve one gap at a time."""
@@ -55,9 +48,9 @@ class Proposer:
         self, belief: Belief | None, x: Tensor, y: Tensor, pending: Tensor, count: int
     ) -> Tensor:
         """Up to `count` new points; fewer only if the measure has no more."""
-        taken = set(map(tuple, torch.cat([x, pending]).tolist()))
+        taken = Taken(x, pending)
         if belief is None or belief.snapshot is None:
-            return self._continue_sobol(count, taken)
+            return self._even.take(count, taken)
         if self.bisects(belief) and not len(pending) and count < len(x):
             return self._halve_gaps(x, y, count, taken)
         share = min(max(belief.regularity - 0.5, 0) / 2, 1)
@@ -66,43 +59,25 @@ class Proposer:
             share = 0
         if belief.warped or self._acquisition:
             share = 1
-        even = self._continue_sobol(count - round(share * count), taken)
+        even = self._even.take(count - round(share * count), taken)
         if len(even) == count:
             return even
         count -= len(even)
-        u = self._pool.take(max(_CANDIDATES, 4 * count))
+        u = self._pool.stream.take(max(_CANDIDATES, 4 * count))
         u[::2] = (1 - (math.pi * u[::2]).cos()) / 2  # Good nodes crowd toward edges and tails.
-        pool = self._untaken(u, taken)
+        pool = self._pool.mapped(u, taken)
         if not len(pool):
             return even
         earlier, count = torch.cat([pending, even]), min(count, len(pool))
         if self._acquisition is None:
             return torch.cat([even, pool[self._greedy(belief, earlier, pool, count)]])
-        acquisition = self._acquisition(belief.model())
-        acquisition.set_X_pending(earlier if len(earlier) else None)
-        return optimize_acqf_discrete(acquisition, count, pool)[0]
-
-    def _untaken(self, u: Tensor, taken: set[tuple[float, ...]]) -> Tensor:
-        points = self._surrogate.points(self._measure.from_unit_cube(u.to(self._measure.device)))
-        fresh = [row for row in dict.fromkeys(map(tuple, points.tolist())) if row not in taken]
-        return points.new_tensor(fresh).reshape(-1, self._measure.dim)
-
-    def _continue_sobol(self, count: int, taken: set[tuple[float, ...]]) -> Tensor:
-        """The sequence passes over what is taken, as after a restart or among few points."""
-        found = [self._measure.bounds[:0]]
-        misses = 0
-        while count and misses < 4096 + 4 * len(taken):
-            found.append(self._untaken(self._even.take(count), taken))
-            taken.update(map(tuple, found[-1].tolist()))
-            count -= len(found[-1])
-            misses += count
-        return torch.cat(found)
+        return by_acquisition(self._acquisition(belief.model()), earlier, pool, count)
 
     def _greedy(self, belief: Belief, earlier: Tensor, pool: Tensor, count: int) -> list[int]:
         """Pick by variance reduction; under a warp, by the variance of the function itself."""
         snapshot = belief.snapshot
         assert snapshot is not None
-        nodes, k = self._surrogate.nodes(torch.cat([earlier, pool])), snapshot.prior.covariance
+        nodes, k = to_nodes(self._domain, torch.cat([earlier, pool])), snapshot.prior.covariance
         values = snapshot.project(Evaluations(nodes))
         assert values.trend is not None
         left, right = (torch.cat([values.whitened, sign * values.trend]).mT for sign in (1, -1))
@@ -127,11 +102,9 @@ class Proposer:
             )
         return [index - len(earlier) for index in pivoting.chosen[len(earlier) :]]
 
-    def _halve_gaps(
-        self, x: Tensor, y: Tensor, count: int, taken: set[tuple[float, ...]]
-    ) -> Tensor:
+    def _halve_gaps(self, x: Tensor, y: Tensor, count: int, taken: Taken) -> Tensor:
         """Halve the gaps in which straight lines between the nodes may miss the most."""
-        nodes, order = self._surrogate.nodes(x)[:, 0].sort()
+        nodes, order = to_nodes(self._domain, x)[:, 0].sort()
         lower, upper = self._measure.bounds[:, 0]
         widths = nodes.diff().clamp_min(1e-300)
         bends = torch.nn.functional.pad(
@@ -150,7 +123,5 @@ class Proposer:
         order = scores.argsort(descending=True)
         # A gap of one rounding step has no middle, and the domain's own ends may be poles.
         order = order[((middles[:, 0] > edges[:-1]) & (middles[:, 0] < edges[1:]))[order]]
-        points = self._surrogate.points(middles[order])
-        return points[
-            [i for i, row in enumerate(points.tolist()) if tuple(row) not in taken][:count]
-        ]
+        points = to_points(self._domain, middles[order])
+        return points[taken.fresh(points)[:count]]

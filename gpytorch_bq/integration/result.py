@@ -1,5 +1,6 @@
-"""What `integrate` returns."""
+"""What `integrate` and `evidence` return."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,6 +9,8 @@ from typing import NamedTuple
 from botorch.models.model import Model
 from torch import Tensor
 
+from gpytorch_bq.measures import Empirical
+from gpytorch_bq.numerics.inputs import as_count
 from gpytorch_bq.posterior import IntegralPosterior
 
 
@@ -24,11 +27,11 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class IntegrationResult:
-    """An integral with its error bar.
+class Result:
+    """An estimate with its error bar.
 
     Attributes:
-        posterior: The integral's posterior, corrected by leave-one-out errors.
+        posterior: That of the integral, or of log Z, corrected by leave-one-out errors.
         success: Whether the tolerance was met and the model passed its checks.
         message: Why the run ended.
         x: `(nfev, d)`: every point that was evaluated, earlier ones included.
@@ -45,11 +48,6 @@ class IntegrationResult:
     _model: Callable[[], Model] = field(compare=False)
 
     @property
-    def integral(self) -> float:
-        """The posterior mean."""
-        return float(self.posterior.mean)
-
-    @property
     def standard_error(self) -> float:
         """The posterior standard deviation."""
         return float(self.posterior.stddev)
@@ -61,16 +59,53 @@ class IntegrationResult:
 
     @cached_property
     def model(self) -> Model:
-        """A BoTorch model of the integrand, whose `integral_posterior` has no such correction."""
+        """A BoTorch model of the function, whose `integral_posterior` has no such correction."""
         return self._model()
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:
         """The lower and upper end of the central credible interval."""
         lower, upper = self.posterior.interval(level)
-        return float(lower), float(upper)
+        return float(lower), float(upper.nan_to_num(math.inf, math.inf))
+
+
+class IntegrationResult(Result):
+    """An integral with its error bar. See `Result` for the other attributes."""
+
+    @property
+    def integral(self) -> float:
+        """The posterior mean."""
+        return float(self.posterior.mean)
 
     def __repr__(self) -> str:
         return (
             f"IntegrationResult(integral={self.integral:.10g}, standard_error="
+            f"{self.standard_error:.2g}, nfev={self.nfev}, success={self.success})"
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class EvidenceResult(Result):
+    """A log evidence with its error bar. See `Result` for the other attributes.
+
+    Attributes:
+        samples: `(m, d)`: draws from the posterior over the parameters, as the model has it,
+        weights: `(m,)`: with these weights, which sum to 1.
+    """
+
+    samples: Tensor
+    weights: Tensor
+
+    @property
+    def log_evidence(self) -> float:
+        """The estimate of log Z."""
+        return float(self.posterior.mean)
+
+    def resample(self, count: int, seed: int | None = None) -> Tensor:
+        """`(count, d)`: equally weighted draws from the `samples`."""
+        return Empirical(self.samples, self.weights).sample(as_count(count, "count"), seed)
+
+    def __repr__(self) -> str:
+        return (
+            f"EvidenceResult(log_evidence={self.log_evidence:.3f}, standard_error="
             f"{self.standard_error:.2g}, nfev={self.nfev}, success={self.success})"
         )

@@ -16,12 +16,18 @@ from gpytorch_bq import kernels
 from gpytorch_bq.integrals import integrate_once, integrate_twice
 from gpytorch_bq.integration.estimate import Estimate, mixture, without_evidence
 from gpytorch_bq.integration.family import Family
-from gpytorch_bq.measures import InverseCDF, Measure, Sphere
+from gpytorch_bq.measures import Measure, Sphere
 from gpytorch_bq.measures.base import NoFormulaError
+from gpytorch_bq.measures.inverse_cdf import Domain, node_measure, to_nodes
 from gpytorch_bq.models.marginalized import MarginalizedModel
 from gpytorch_bq.models.member import Member
 from gpytorch_bq.models.model import BQModel
-from gpytorch_bq.models.warped import Cubature, ExponentialIntegral, LogWarpedModel, cubature_size
+from gpytorch_bq.models.warped.logarithm import (
+    Cubature,
+    ExponentialIntegral,
+    LogWarpedModel,
+    cubature_size,
+)
 from gpytorch_bq.numerics.constraints import LogScale
 from gpytorch_bq.numerics.scales import span_of
 from gpytorch_bq.posterior import IntegralPosterior, Integrals, Snapshot
@@ -66,24 +72,16 @@ class Surrogate:
     """
 
     def __init__(
-        self, measure: Measure | InverseCDF, kernel: Kernel | None, noise: float | None, warp: bool
+        self, measure: Domain, kernel: Kernel | None, noise: float | None, warp: bool
     ) -> None:
         self._given, self._noise, self._kernel = measure, noise, copy.deepcopy(kernel)
-        self.measure = measure.normal if isinstance(measure, InverseCDF) else measure
+        self.measure = node_measure(measure)
         self._integral = Integrals.against([self.measure])
         if kernel is None:
             self._families = list(_default_families(self.measure, noise, warp and not noise))
         else:  # Any error is to come before the first evaluation.
             integrate_once(kernel, self.measure.bounds, self.measure)
             integrate_twice(kernel, self.measure)
-
-    def nodes(self, x: Tensor) -> Tensor:
-        """The user's points, as the kernels see them."""
-        return self._given.to_normal(x) if isinstance(self._given, InverseCDF) else x
-
-    def points(self, nodes: Tensor) -> Tensor:
-        """The inverse of `nodes`."""
-        return self._given.from_normal(nodes) if isinstance(self._given, InverseCDF) else nodes
 
     @torch.no_grad()
     def update(self, x: Tensor, y: Tensor, tolerance: Callable[[float], float]) -> Belief:
@@ -109,7 +107,7 @@ class Surrogate:
         return Belief(posterior, estimate.surprise, partial(copy.deepcopy, model), snapshot, 1.5)
 
     def _average(self, x: Tensor, y: Tensor, tolerance: Callable[[float], float]) -> Belief:
-        families = self._race(self.nodes(x), y)
+        families = self._race(to_nodes(self._given, x), y)
         plain = [family for family in families if not family.warped]
         if not families[0].warped:
             return self._from_values(x, y, plain)
@@ -215,15 +213,13 @@ def _risk(attempt: tuple[Estimate, *tuple[object, ...]]) -> float:
     return attempt[0].risk
 
 
-def _marginalized(
-    families: list[Family], weights: Tensor, x: Tensor, measure: Measure | InverseCDF
-) -> Model:
+def _marginalized(families: list[Family], weights: Tensor, x: Tensor, measure: Domain) -> Model:
     models = [family.model(x, measure) for family in families]
     members = [Member(m, {id(p): p[None] for p in m.parameters()}) for m in models]
     return MarginalizedModel(members, weights)
 
 
-def _warped(family: Family, x: Tensor, measure: Measure | InverseCDF, sign: float) -> Model:
+def _warped(family: Family, x: Tensor, measure: Domain, sign: float) -> Model:
     return LogWarpedModel(family.model(x, measure), sign)
 
 

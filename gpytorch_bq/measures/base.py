@@ -14,6 +14,10 @@ Dims = tuple[int, ...]
 Exponents = tuple[tuple[int, ...], ...]
 
 
+OUTSIDE = -1e200
+"""The log density outside a support. At −inf, a mixture's gradient would be NaN."""
+
+
 class NoFormulaError(NotImplementedError):
     """An integral has no formula. The message names the pair and the explicit way out."""
 
@@ -79,9 +83,18 @@ class Measure(TensorTree, ABC):
         """Nodes and weights, `(d, k)` each, that match each coordinate's moments to `degree`."""
         raise NoFormulaError(f"{type(self).__name__} has no orthogonal polynomials here.")
 
+    @property
+    def has_density(self) -> bool:
+        """Whether it spreads over a volume, unlike a sphere or a set of points."""
+        return False
+
     def log_density(self, x: Tensor) -> Tensor:
-        """`(...)`: how much each point `(..., d)` of the support counts, up to a constant."""
+        """`(...)`: at points `(..., d)`. Without a density, how much each point counts."""
         return torch.zeros_like(x[..., 0])
+
+    def contains(self, x: Tensor) -> Tensor:
+        """`(...)`: whether points `(..., d)` lie in the support of a measure with a density."""
+        return self.log_density(x) > OUTSIDE / 2
 
     def unstack(self) -> list[Self]:
         """The measures that `Elementary.stack` joined, or else this one alone."""
@@ -103,6 +116,10 @@ class Elementary(Measure):
     @property
     def dim(self) -> int:
         return self.center.shape[-1]
+
+    @property
+    def has_density(self) -> bool:
+        return True
 
     @abstractmethod
     def knots(self) -> Tensor:

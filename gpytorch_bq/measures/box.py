@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from gpytorch_bq.measures.base import Elementary, describe
+from gpytorch_bq.measures.base import OUTSIDE, Elementary, describe
 from gpytorch_bq.numerics.inputs import as_matching_vectors
 from gpytorch_bq.numerics.quadrature import gauss_legendre
 
@@ -59,7 +59,7 @@ class Box(Elementary):
 
     def log_density(self, x: Tensor) -> Tensor:
         outside = ((x < self.lower) | (x > self.upper)).any(-1)
-        return torch.where(outside, -700, -self.width.log().sum())
+        return torch.where(outside, OUTSIDE, -self.width.log().sum())
 
     def polynomial_rule(self, degree: int) -> tuple[Tensor, Tensor]:
         u, weights = gauss_legendre(degree // 2 + 1, self.lower)

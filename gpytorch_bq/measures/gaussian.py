@@ -106,7 +106,11 @@ class Gaussian(Elementary):
         return exponent.exp() * (2 * math.pi * self.variance).rsqrt()
 
     def log_density(self, x: Tensor) -> Tensor:
-        return torch.distributions.MultivariateNormal(self.mean, self.covariance).log_prob(x)
+        root = torch.linalg.cholesky(self.covariance)
+        deviations = (x - self.mean).reshape(-1, self.dim)
+        z = torch.linalg.solve_triangular(root.mT, deviations, upper=True, left=False)
+        volume = (math.sqrt(2 * math.pi) * root.diagonal()).log().sum()
+        return z.square().sum(-1).view(x.shape[:-1]) / -2 - volume
 
     def polynomial_rule(self, degree: int) -> tuple[Tensor, Tensor]:
         z, weights = gauss_hermite(degree // 2 + 1, self.mean)

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributions
 
-from gpytorch_bq.measures.base import normal_quantile
+from gpytorch_bq.measures.base import Measure, normal_quantile
+from gpytorch_bq.measures.conversion import as_measure
 from gpytorch_bq.measures.gaussian import Gaussian
 from gpytorch_bq.numerics.inputs import as_points
 from gpytorch_bq.numerics.univariate import Univariate
@@ -52,6 +53,30 @@ class InverseCDF:
 
     def __repr__(self) -> str:
         return f"InverseCDF(dim={self.dim})"
+
+
+Domain = Measure | InverseCDF
+"""What a model integrates against. Users give and get its points; kernels see its nodes."""
+
+
+def as_domain(value: Any, name: str = "measure") -> Domain:
+    """`as_measure`, where a change of variables will do too."""
+    return value if isinstance(value, InverseCDF) else as_measure(value, name)
+
+
+def node_measure(domain: Domain) -> Measure:
+    """The measure as kernels see it."""
+    return domain.normal if isinstance(domain, InverseCDF) else domain
+
+
+def to_nodes(domain: Domain | None, points: Tensor) -> Tensor:
+    """The user's points as kernels see them."""
+    return domain.to_normal(points) if isinstance(domain, InverseCDF) else points
+
+
+def to_points(domain: Domain, nodes: Tensor) -> Tensor:
+    """The inverse of `to_nodes`."""
+    return domain.from_normal(nodes) if isinstance(domain, InverseCDF) else nodes
 
 
 def _checked(distribution: Any) -> tuple[Univariate, int]:

@@ -66,6 +66,10 @@ class Mixture(Measure):
     def moments(self, exponents: Exponents) -> Tensor:
         return self.probabilities @ torch.stack([m.moments(exponents) for m in self.measures])
 
+    @property
+    def has_density(self) -> bool:
+        return all(measure.has_density for measure in self.measures)
+
     def log_density(self, x: Tensor) -> Tensor:
         parts = torch.stack([measure.log_density(x) for measure in self.measures], -1)
         return (parts + self.probabilities.log()).logsumexp(-1)

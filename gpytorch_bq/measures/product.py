@@ -76,6 +76,10 @@ class Product(Measure):
         ]
         return torch.stack(factors).prod(0)
 
+    @property
+    def has_density(self) -> bool:
+        return all(measure.has_density for measure in self.measures)
+
     def log_density(self, x: Tensor) -> Tensor:
         return torch.stack([m.log_density(x[..., own]) for own, m in self._parts()]).sum(0)
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from gpytorch_bq.measures.base import Elementary, describe
+from gpytorch_bq.measures.base import OUTSIDE, Elementary, describe
 from gpytorch_bq.measures.box import check_order
 from gpytorch_bq.measures.gaussian import BULK, Gaussian
 from gpytorch_bq.numerics.inputs import as_matching_vectors
@@ -82,7 +82,7 @@ class TruncatedGaussian(Elementary):
 
     def log_density(self, x: Tensor) -> Tensor:
         outside = ((x < self.lower) | (x > self.upper)).any(-1)
-        return (self.density(x) + 1e-300).log().sum(-1).masked_fill(outside, -700)
+        return (self.density(x) + 1e-300).log().sum(-1).masked_fill(outside, OUTSIDE)
 
     def from_unit_cube(self, u: Tensor) -> Tensor:
         # Work in the lower tail, where the CDF keeps its relative accuracy.

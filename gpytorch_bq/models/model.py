@@ -21,7 +21,8 @@ from torch import Tensor, nn
 from torch.distributions import Gamma
 
 from gpytorch_bq.integrals.gram import gram
-from gpytorch_bq.measures import InverseCDF, Measure, as_measure
+from gpytorch_bq.measures import Measure, as_measure
+from gpytorch_bq.measures.inverse_cdf import Domain, as_domain, to_nodes
 from gpytorch_bq.models.data import extend_noise, joined, training_data
 from gpytorch_bq.models.defaults import DefaultKernel, DefaultLikelihood, scale_is_unknown
 from gpytorch_bq.models.fit import fit
@@ -76,13 +77,10 @@ class BQModel(ExactGP, GPyTorchModel, FantasizeMixin):
         solver: str = "auto",
         scale_prior: Gamma | str | None = "auto",
     ) -> None:
-        if measure is not None and not isinstance(measure, InverseCDF):
-            measure = as_measure(measure)
+        measure = None if measure is None else as_domain(measure)
         x, y = training_data(train_x, train_y, None if measure is None else measure.dim)
         _check_arguments(likelihood, covar_module, mean_module, noise)
-        nodes, values = x.double(), y.double()
-        if isinstance(measure, InverseCDF):
-            nodes = measure.to_normal(nodes)
+        nodes, values = to_nodes(measure, x.double()), y.double()
         if noise is not None:
             likelihood = KnownNoiseLikelihood(as_noise(noise, nodes))
         elif likelihood is None:
@@ -93,7 +91,7 @@ class BQModel(ExactGP, GPyTorchModel, FantasizeMixin):
         if covar_module is None:
             covar_module = DefaultKernel(natural_span(nodes, measure), spread_of(values) ** 2)
         self.covar_module = covar_module
-        self.measure: Measure | InverseCDF | None = measure
+        self.measure: Domain | None = measure
         self.solver, self.scale_prior = check_solver(solver), _scale_setting(scale_prior)
         dtype = x.dtype if x.dtype == torch.float64 else None
         if any(p.device != x.device or p.dtype != (dtype or p.dtype) for p in self.parameters()):
@@ -120,9 +118,8 @@ class BQModel(ExactGP, GPyTorchModel, FantasizeMixin):
         return parts
 
     def _parts(self) -> Parts:
-        nodes, values = self.train_inputs[0].double(), self.train_targets.double()
-        if isinstance(self.measure, InverseCDF):
-            nodes = self.measure.to_normal(nodes)
+        nodes = to_nodes(self.measure, self.train_inputs[0].double())
+        values = self.train_targets.double()
         modules = self.mean_module, self.covar_module, self.likelihood
         return Parts(self, nodes, values, *modules, self.measure, self.solver, self._scale())
 
@@ -157,9 +154,7 @@ class BQModel(ExactGP, GPyTorchModel, FantasizeMixin):
         points = as_points(x, "x", train_x.shape[-1], train_x.device).to(train_x.dtype)
         if self.training and not points.equal(train_x):
             raise RuntimeError("You must train on the training inputs. To predict, call `eval()`.")
-        if isinstance(self.measure, InverseCDF):
-            points = self.measure.to_normal(points)
-        prior = self.forward(points, **kwargs)
+        prior = self.forward(to_nodes(self.measure, points), **kwargs)
         return ExactNormal(prior.mean, prior.lazy_covariance_matrix)
 
     def fit(self, restarts: int = 3) -> Self:

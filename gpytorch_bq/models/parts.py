@@ -16,7 +16,8 @@ from gpytorch_bq.integrals.covariance import Covariance, Stacked
 from gpytorch_bq.integrals.decompose import decompose
 from gpytorch_bq.integrals.opaque import is_opaque
 from gpytorch_bq.integrals.polynomials import monomials
-from gpytorch_bq.measures import InverseCDF, Measure, as_measure, as_measures
+from gpytorch_bq.measures import InverseCDF, as_measure, as_measures
+from gpytorch_bq.measures.inverse_cdf import Domain, node_measure, to_nodes
 from gpytorch_bq.models.means import PolynomialMean, known_part
 from gpytorch_bq.models.noise import noise_of
 from gpytorch_bq.numerics.inputs import as_points
@@ -46,7 +47,7 @@ class Parts:
     mean_module: Mean
     covar_module: Kernel
     likelihood: Likelihood
-    measure: Measure | InverseCDF | None = None
+    measure: Domain | None = None
     solver: str = "auto"
     scale: tuple[float, float] | None = None
     trend_stddev: float | None = None
@@ -141,10 +142,7 @@ class Parts:
 
     def evaluations(self, x: Any, name: str = "x") -> Evaluations:
         """The function's values at points as the user gives them."""
-        points = as_points(x, name, self.dim, self.nodes.device)
-        if isinstance(self.measure, InverseCDF):
-            points = self.measure.to_normal(points)
-        return Evaluations(points)
+        return Evaluations(to_nodes(self.measure, as_points(x, name, self.dim, self.nodes.device)))
 
     def integrals(self, measure: Any = None) -> tuple[Integrals, bool]:
         """The integrals against a measure or a list of them, and whether it was a list."""
@@ -181,9 +179,10 @@ def integrals_against(measure: Any, dim: int, device: torch.device) -> tuple[Int
     return Integrals.against(measures), joint
 
 
-def natural_span(nodes: Tensor, measure: Measure | InverseCDF | None) -> Tensor:
+def natural_span(nodes: Tensor, measure: Domain | None) -> Tensor:
     """The range of the nodes, unless they huddle in a small part of the measure."""
-    measure = measure.normal if isinstance(measure, InverseCDF) else measure
     if measure is None:
         return span_of(nodes)
-    return span_of(nodes, measure.bounds.detach().diff(dim=0)[0].to(nodes.device) / 10)
+    return span_of(
+        nodes, node_measure(measure).bounds.detach().diff(dim=0)[0].to(nodes.device) / 10
+    )

@@ -52,6 +52,12 @@ class IntegralPosterior(TensorTree):
         )
 
     @classmethod
+    def normal(cls, mean: float, variance: float, like: Tensor) -> "IntegralPosterior":
+        """One normal component for one integral, on the device of `like`."""
+        one = like.new_ones(1)
+        return cls(mean * one[None], (variance + 1e-300) * one[None, None], one, math.inf, ())
+
+    @classmethod
     def mixture(cls, parts: Iterable["IntegralPosterior"], weights: Tensor) -> "IntegralPosterior":
         """Join single-component parts along their last batch axis, which becomes the components."""
         parts = list(parts)

@@ -222,7 +222,7 @@ def test_ask_and_tell():
         ({"rtol": -1}, "`rtol`"),
         ({"max_evals": 10**6}, "at most 10,000"),
         ({"x": [0.5]}, "both `x` and `y`"),
-        ({"x": [0.5], "y": [np.nan]}, "`y` must be finite"),
+        ({"x": [0.5], "y": [np.nan]}, "nan, but must be finite"),
         ({"noise": -1}, "`noise`"),
         ({"executor": 4}, "`executor`"),
         ({"kernel": bq.kernels.GegenbauerKernel()}, "two coordinates"),

@@ -17,7 +17,8 @@ from gpytorch_bq.models.model import BQModel
 from gpytorch_bq.models.stock.latent import ExactLatent, Latent, MultiTaskLatent, VariationalLatent
 from gpytorch_bq.models.stock.outputs import Outputs
 from gpytorch_bq.models.stock.transforms import input_frame, outcome_frame
-from gpytorch_bq.models.warped import LogWarpedModel
+from gpytorch_bq.models.warped.logarithm import LogWarpedModel
+from gpytorch_bq.models.warped.model import WarpedModel
 from gpytorch_bq.numerics.modules import promoted
 from gpytorch_bq.posterior import IntegralPosterior, Integrals
 
@@ -42,7 +43,7 @@ def integral_posterior(model: nn.Module, measure: Any) -> IntegralPosterior:
         NoFormulaError: For a nonlinear transform, or a kernel or mean with no formula.
         ValueError: If `forward` is more than the mean and the kernel, as with a deep kernel.
     """
-    if isinstance(model, BQModel | MarginalizedModel | LogWarpedModel):
+    if isinstance(model, BQModel | MarginalizedModel | LogWarpedModel | WarpedModel):
         return model.integral_posterior(measure)
     return _outputs(model, measure).posterior(isinstance(measure, list | tuple))
 

@@ -1,0 +1,128 @@
+"""`evidence`, as a call and as an ask/tell object."""
+
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Any
+
+from gpytorch.kernels import Kernel
+from torch.distributions import Distribution
+
+from gpytorch_bq.integration.call import run
+from gpytorch_bq.integration.loop import Loop, check_settings
+from gpytorch_bq.integration.nonnegative import Logarithmic
+from gpytorch_bq.integration.result import EvidenceResult, Result
+from gpytorch_bq.integration.strategy import AcquisitionFactory
+from gpytorch_bq.measures import InverseCDF
+from gpytorch_bq.measures.inverse_cdf import Domain, as_domain, to_points
+from gpytorch_bq.models.warped.model import warping_named
+
+
+class EvidenceEstimator(Loop[EvidenceResult]):
+    """`evidence` as an object, for evaluations that happen elsewhere.
+
+    Call `ask` for points and `tell` with their log likelihoods until `done`, and then `result`.
+
+    Args:
+        prior: A measure, a torch or frozen SciPy distribution, or a list of independent ones, in
+            at most 20 dimensions. A uniform prior is `Box(lower, upper, normalize=True)`.
+        max_evals: The most evaluations in all, earlier ones included. At most 10,000.
+        seed: Makes the run repeatable.
+        atol: Stop once half the 95% interval of log Z is within this. 0 spends all of `max_evals`.
+        method: "peaks", "wsabi-l", "wsabi-m", "mmlt" or "bbq"; see `WarpedModel`.
+        kernel: The latent GP's kernel, for any method but "peaks".
+        acquisition: Builds an acquisition function from a model, such as a class in
+            `bq.acquisition`. It then chooses the points that do not search for other peaks.
+        noise: The variance of the noise in the log likelihood, if it is known.
+        x: Points that were evaluated earlier, `(n, d)`.
+        y: Their log likelihoods.
+        checkpoint: A file that keeps every evaluation. Those already in it are not repeated.
+    """
+
+    _logarithms = True
+
+    def __init__(
+        self,
+        prior: Any,
+        max_evals: int = 300,
+        seed: int | None = None,
+        *,
+        atol: float = 0.1,
+        method: str = "peaks",
+        kernel: Kernel | None = None,
+        acquisition: AcquisitionFactory | None = None,
+        noise: float | None = None,
+        x: Any = None,
+        y: Any = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if not 0 <= atol < math.inf:
+            raise ValueError(f"`atol` must be 0 or more, not {atol}.")
+        domain, seed, noise = check_settings(_as_prior(prior), seed, acquisition, noise)
+        warping = warping_named(method, "method", domain.dim, kernel)
+        self._logarithmic = Logarithmic(domain, seed, warping, kernel, acquisition, noise)
+        super().__init__(self._logarithmic, 0.0, atol, max_evals, x, y, checkpoint)
+
+    def _result(self, common: Result) -> EvidenceResult:
+        if (integral := self._logarithmic.integral) is None:
+            samples, weights = self.x, self.y.softmax(0)
+        else:
+            samples, weights = integral.samples, integral.weights
+            samples = to_points(self._logarithmic.domain, samples)
+        kept = weights > 0
+        return EvidenceResult(**vars(common), samples=samples[kept], weights=weights[kept])
+
+
+def _as_prior(prior: Any) -> Domain:
+    """What has no kernel integrals is taken by its quantiles."""
+    try:
+        return as_domain(prior, "prior")
+    except TypeError:
+        if isinstance(prior, list | tuple | Distribution) or hasattr(prior, "ppf"):
+            return InverseCDF(prior)
+        raise
+
+
+def evidence(
+    log_likelihood: Callable[[Any], Any],
+    prior: Any,
+    max_evals: int = 300,
+    seed: int | None = None,
+    *,
+    vectorized: bool = True,
+    as_numpy: bool = False,
+    executor: Executor | None = None,
+    batch_size: int | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> EvidenceResult:
+    """The log evidence of a model from few evaluations of its likelihood, with an error bar.
+
+    Args:
+        log_likelihood: Takes an `(n, d)` float64 tensor and returns n values, which may be −inf.
+        prior: A measure, a torch or frozen SciPy distribution, or a list of independent ones, in
+            at most 20 dimensions. A uniform prior is `Box(lower, upper, normalize=True)`.
+        max_evals: The most evaluations in all, earlier ones included. At most 10,000.
+        seed: Makes the run repeatable.
+        vectorized: False calls `log_likelihood` on one point `(d,)` at a time.
+        as_numpy: True gives it NumPy arrays.
+        executor: A `concurrent.futures` executor, which gets one task for each point.
+        batch_size: How many points to evaluate at once. By default it grows with their number.
+        progress: Whether to show a progress bar, once the run has taken two seconds.
+        **options: `atol`, `method`, `kernel`, `acquisition`, `noise`, `x`, `y` and `checkpoint`, as
+            for `EvidenceEstimator`.
+
+    Raises:
+        EvaluationError: If `log_likelihood` raises, or returns NaN or +inf.
+        Interrupted: On a keyboard interrupt. Both carry all evaluations so far, as `x` and `y`.
+    """
+    return run(
+        lambda: EvidenceEstimator(prior, max_evals, seed, **options),
+        log_likelihood,
+        vectorized,
+        as_numpy,
+        executor,
+        batch_size,
+        progress,
+    )

@@ -1,0 +1,119 @@
+"""`integrate`, as a call and as an ask/tell object."""
+
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Any
+
+from gpytorch.kernels import Kernel
+
+from gpytorch_bq.integration.call import run
+from gpytorch_bq.integration.loop import Loop, check_settings
+from gpytorch_bq.integration.nonnegative import Nonnegative
+from gpytorch_bq.integration.result import IntegrationResult, Result
+from gpytorch_bq.integration.signed import Signed
+from gpytorch_bq.integration.strategy import AcquisitionFactory, Strategy
+from gpytorch_bq.measures.inverse_cdf import as_domain
+from gpytorch_bq.models.warped.model import warping_named
+
+
+class Integrator(Loop[IntegrationResult]):
+    """`integrate` as an object, for evaluations that happen elsewhere.
+
+    Call `ask` for points and `tell` with their values until `done`, and then `result`.
+
+    Args:
+        measure: A measure, a torch distribution or an `InverseCDF`.
+        rtol: Stop once half the 95% interval is within this share of the estimate,
+        atol: or within this. With both 0, the whole of `max_evals` is spent.
+        max_evals: The most evaluations in all, earlier ones included. At most 10,000.
+        seed: Makes the run repeatable.
+        nonnegative: Declares that the function is never negative, and so selects a `WarpedModel`:
+            true for the default one, or the name of a method.
+        kernel: A kernel to fit by ML-II, in place of the default average over smoothness.
+        acquisition: Builds an acquisition function from a model, such as a class in
+            `bq.acquisition`. It then chooses the points.
+        noise: The variance of the noise in the values, if it is known. 0 means exact.
+        x: Points that were evaluated earlier, `(n, d)`.
+        y: Their values.
+        checkpoint: A file that keeps every evaluation. Those already in it are not repeated.
+    """
+
+    def __init__(
+        self,
+        measure: Any,
+        rtol: float = 1e-3,
+        atol: float = 0.0,
+        max_evals: int = 200,
+        seed: int | None = None,
+        *,
+        nonnegative: bool | str = False,
+        kernel: Kernel | None = None,
+        acquisition: AcquisitionFactory | None = None,
+        noise: float | None = None,
+        x: Any = None,
+        y: Any = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
+            raise ValueError(f"`rtol` and `atol` must be 0 or more, not {rtol} and {atol}.")
+        domain, seed, noise = check_settings(as_domain(measure), seed, acquisition, noise)
+        if nonnegative:
+            name = nonnegative if isinstance(nonnegative, str) else "peaks"
+            method = warping_named(name, "nonnegative", domain.dim, kernel)
+            strategy: Strategy = Nonnegative(domain, seed, method, kernel, acquisition, noise)
+        else:
+            strategy = Signed(domain, seed, kernel, acquisition, noise)
+        super().__init__(strategy, rtol, atol, max_evals, x, y, checkpoint)
+
+    def _result(self, common: Result) -> IntegrationResult:
+        return IntegrationResult(**vars(common))
+
+
+def integrate(
+    f: Callable[[Any], Any],
+    measure: Any,
+    rtol: float = 1e-3,
+    atol: float = 0.0,
+    max_evals: int = 200,
+    seed: int | None = None,
+    *,
+    vectorized: bool = True,
+    as_numpy: bool = False,
+    executor: Executor | None = None,
+    batch_size: int | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> IntegrationResult:
+    """Integrate an expensive function in few evaluations, with an error bar.
+
+    Args:
+        f: Takes an `(n, d)` float64 tensor and returns n values, as a tensor, array or list.
+        measure: A measure, a torch distribution or an `InverseCDF`.
+        rtol: Stop once half the 95% interval is within this share of the estimate,
+        atol: or within this. With both 0, the whole of `max_evals` is spent.
+        max_evals: The most evaluations in all, earlier ones included. At most 10,000.
+        seed: Makes the run repeatable.
+        vectorized: False calls `f` on one point `(d,)` at a time.
+        as_numpy: True gives `f` NumPy arrays.
+        executor: A `concurrent.futures` executor, which gets one task for each point. For Dask,
+            pass `client.get_executor()`.
+        batch_size: How many points to evaluate at once. By default it grows with their number.
+        progress: Whether to show a progress bar, once the run has taken two seconds.
+        **options: `nonnegative`, `kernel`, `acquisition`, `noise`, `x`, `y` and `checkpoint`, as
+            for `Integrator`.
+
+    Raises:
+        EvaluationError: If `f` raises or returns a value that is not finite.
+        Interrupted: On a keyboard interrupt. Both carry all evaluations so far, as `x` and `y`.
+    """
+    return run(
+        lambda: Integrator(measure, rtol, atol, max_evals, seed, **options),
+        f,
+        vectorized,
+        as_numpy,
+        executor,
+        batch_size,
+        progress,
+    )

@@ -1,0 +1,1 @@
+"""Non-negative functions, as nonlinear transforms of a GP."""

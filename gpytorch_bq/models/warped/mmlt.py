@@ -1,0 +1,99 @@
+"""MMLT (Chai and Garnett, 2019): f = exp(g), with its exact mean and covariance."""
+
+import copy
+from typing import Self
+
+import numpy as np
+import torch
+from gpytorch.kernels import Kernel, ScaleKernel
+from gpytorch.means import ConstantMean
+from scipy.optimize import Bounds, minimize
+from torch import Tensor
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+from gpytorch_bq.integrals.decompose import decompose
+from gpytorch_bq.integrals.gram import gram
+from gpytorch_bq.kernels import MaternKernel
+from gpytorch_bq.measures import Measure
+from gpytorch_bq.models.warped.latent import latent_model
+from gpytorch_bq.models.warped.support import Support
+from gpytorch_bq.models.warped.warping import LogData, Warping
+from gpytorch_bq.numerics.cholesky import Cholesky
+from gpytorch_bq.numerics.constraints import LogScale
+from gpytorch_bq.numerics.scales import span_of
+
+_LARGEST_VARIANCE = 500.0
+"""Of g, in the covariance of f, which would overflow beyond."""
+
+
+class MatchedExponential(Warping):
+    """g is log f less its largest value, `top`, with a constant mean and by default Matérn 3/2."""
+
+    uses_variance = True
+
+    def __init__(self, data: LogData) -> None:
+        self.data, self.top = data, data.logs.max()
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, data: LogData, start: Self | Kernel | None = None, fit: bool = True) -> Self:
+        self, (positive, inside) = cls(data), data.positive()
+        kernel = start.kernel if isinstance(start, Warping) else start
+        g, noise = positive.logs - self.top, 0.0 if positive.noise is None else positive.noise
+        if kernel is None:
+            kernel, fit = _default_kernel(data.measure), True
+        kernel, mean = _fitted(copy.deepcopy(kernel).to(g), positive.nodes, g.exp(), fit)
+        model = latent_model(positive.nodes, g, data.measure, noise, mean, kernel, False)
+        self.kernel, self.snapshot = model.covar_module, model.parts().snapshot()
+        guess = self.guess()
+        self.support = Support.of(data.nodes, inside, guess.means[0], guess.roots[0])
+        return self
+
+    def log_mean(self, nodes: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        return self.top + mean + variance / 2
+
+    def log_slope(self, nodes: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        return self.log_mean(nodes, mean, variance) + _excess(variance).log() / 2
+
+    def shape(self, nodes: Tensor, mean: Tensor, covariance: Tensor) -> Tensor:
+        inverse = _excess(covariance.diagonal(dim1=-2, dim2=-1)).rsqrt()
+        relative = covariance.clamp_max(_LARGEST_VARIANCE).expm1()
+        return relative * inverse[..., None] * inverse[..., None, :]
+
+
+def _excess(variance: Tensor) -> Tensor:
+    """A log-normal's relative variance, over the variance of its logarithm."""
+    return variance.clamp_max(_LARGEST_VARIANCE).expm1() / variance
+
+
+def _default_kernel(measure: Measure) -> Kernel:
+    base = MaternKernel(1.5, ard_num_dims=measure.dim).double()
+    base.lengthscale = span_of(measure.bounds) / 4
+    return ScaleKernel(base, outputscale_constraint=LogScale())
+
+
+@torch.enable_grad()
+def _fitted(kernel: Kernel, x: Tensor, f: Tensor, fit: bool) -> tuple[Kernel, ConstantMean]:
+    """Fit the mean, and perhaps the kernel, to the values under the moments of exp(g).
+
+    Fitted to the logarithms, the variance would follow the deepest ones, and exp of it overflow.
+    """
+    mean = ConstantMean().to(f)
+    mean.constant = f.mean().log()
+    free = [mean.raw_constant, *(p for p in kernel.parameters() if fit and p.requires_grad)]
+    start = parameters_to_vector(free).detach()
+
+    def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
+        vector_to_parameters(f.new_tensor(point), free)
+        covariance = gram(decompose(kernel, x.shape[-1]), x, x).clamp_max(50)
+        level = (mean.constant + covariance.diagonal() / 2).exp()
+        matrix = covariance.expm1() * level.outer(level)
+        factor = Cholesky.of(matrix.clone, 1e-6, most=1e-2)
+        value = (factor.whiten((f - level)[:, None]).square().sum() + factor.logdet) / len(f)
+        gradient = parameters_to_vector(torch.autograd.grad(value, free, materialize_grads=True))
+        return value.nan_to_num(1e10).item(), gradient.nan_to_num(0).cpu().numpy()
+
+    point = start.cpu().numpy()
+    found = minimize(loss, point, jac=True, bounds=Bounds(point - 3, point + 3), tol=1e-4)
+    vector_to_parameters(f.new_tensor(found.x), free)
+    return kernel, mean
