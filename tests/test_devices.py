@@ -1,5 +1,6 @@
 """Everything runs on the data's device: on CUDA if there is one, and by a stand-in if not."""
 
+import copy
 from concurrent.futures import Executor, Future
 from unittest import mock
 
@@ -13,6 +14,7 @@ import gpytorch_bq as bq
 from gpytorch_bq.models.warped.model import METHODS
 from tests.helpers import assert_close
 from tests.integrals.test_against_quadrature import KERNELS, MEASURES, PAIRS, POINTS
+from tests.solvers.test_against_dense import CASES, pair, results
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -125,6 +127,22 @@ def test_models_on_cuda(name):
     for model in (build("cuda", **MODULES[name]()), build("cpu", **MODULES[name]()).to("cuda")):
         torch.testing.assert_close(use(model), expected, rtol=1e-6, atol=1e-9, check_device=False)
     assert all(result.is_cuda and result.isfinite().all() for result in fit_and_marginalize(model))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_solvers_make_no_tensor_elsewhere(name):
+    model = pair(name)[0]
+    torch.testing.assert_close(strictly(lambda: results(model)), results(model))
+    strictly(lambda: sum(result.sum() for result in results(model)).backward())
+
+
+@needs_cuda
+@pytest.mark.parametrize("name", CASES)
+def test_solvers_on_cuda(name):
+    model = pair(name)[0]
+    expected, found = results(model), results(copy.deepcopy(model).cuda())
+    torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-9, check_device=False)
+    assert all(result.is_cuda for result in found)
 
 
 def evidence_on(device, method):

@@ -71,6 +71,15 @@ def test_the_bayes_factor():
     assert larger.log_evidence - smaller.log_evidence == pytest.approx(16.68, abs=0.1)
 
 
+def test_the_examples_at_scale():
+    posterior, truth = example("grid_pattern")(side=24, nlive=30)
+    assert abs(posterior.mean - truth) < 4 * posterior.stddev < 6
+    posterior, truth = example("train_on_cuda")("cpu", count=300)
+    assert abs(posterior.mean - truth) < 4 * posterior.stddev < 0.04
+    model = runpy.run_path(str(ROOT / "examples/weekly_co2.py"))["build"]().fit(restarts=1)
+    assert model.integral_posterior().mean.item() == pytest.approx(319.6, abs=0.3)
+
+
 def test_the_classical_rules():
     assert max(example("classical_rules")()) < 2
 

@@ -1,5 +1,6 @@
 """Node sets that need no evaluations. Each function returns `(count, d)` points."""
 
+from gpytorch_bq.designs.lattices import lattice
 from gpytorch_bq.designs.random import monte_carlo, sobol
 from gpytorch_bq.designs.with_kernels import (
     determinantal,
@@ -12,6 +13,7 @@ __all__ = [
     "determinantal",
     "greedy_variance",
     "herding",
+    "lattice",
     "minimum_variance",
     "monte_carlo",
     "sobol",

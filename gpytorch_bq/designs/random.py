@@ -16,7 +16,7 @@ def monte_carlo(measure: Any, count: int, seed: int | None = None) -> Tensor:
 
 
 def sobol(measure: Any, count: int, seed: int | None = None) -> Tensor:
-    """Scrambled Sobol points, mapped to the measure. A power of two is the most even."""
+    """Scrambled Sobol points, mapped to the measure. A power of two is a digital net."""
     measure = as_measure(measure)
     u = SobolStream(measure.cube_dim, seed).take(as_count(count, "count"))
     return measure.from_unit_cube(u.to(measure.device))
@@ -32,4 +32,10 @@ class SobolStream:
     def take(self, count: int) -> Tensor:
         """`(count, dim)`: the next points, on the CPU."""
         with torch.device("cpu"):
-            return self._engine.draw(count, dtype=torch.float64)
+            first, points = (
+                not self._engine.num_generated,
+                self._engine.draw(count, dtype=torch.float64),
+            )
+        if first:  # torch rounds it to the default dtype, which would break the net.
+            points[:1] = self._engine.shift.double() / 2**SobolEngine.MAXBIT
+        return points

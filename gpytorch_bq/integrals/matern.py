@@ -57,20 +57,25 @@ class ProductMatern(Separable):
                 return self._half_gaussian(rate, offset) + self._half_gaussian(rate, -offset)
         return super().coordinate_means(left, right)
 
+    @property
+    def _decay(self) -> Tensor:
+        return self.rate
+
     def _segment(self, start: Tensor | None, width: Tensor, order: int) -> Tensor:
         """Expand P about the start. Each power gives an incomplete gamma function, all positive."""
-        polynomial = POLYNOMIALS[self.nu]
+        polynomial, decay = POLYNOMIALS[self.nu], self._decay
         taylor: list[Tensor | float] = list(polynomial)
         if start is not None:
             s = self.rate * start
             taylor = [
-                horner([c * math.comb(i, j) for i, c in enumerate(polynomial)][j:], s) * (-s).exp()
+                horner([c * math.comb(i, j) for i, c in enumerate(polynomial)][j:], s)
+                * (-decay * start).exp()
                 for j in range(len(polynomial))
             ]
-        gammas = _lower_gammas(len(polynomial) + order, self.rate * width)
+        gammas, ratio = lower_gammas(len(polynomial) + order, decay * width), self.rate / decay
+        taylor = [c * ratio**j if decay.is_complex() else c for j, c in enumerate(taylor)]
         moments = [
-            sum(c * gamma for c, gamma in zip(taylor, gammas[k:], strict=False))
-            / self.rate ** (k + 1)
+            sum(c * gamma for c, gamma in zip(taylor, gammas[k:], strict=False)) / decay ** (k + 1)
             for k in range(order + 1)
         ]
         return torch.stack(moments, -1)
@@ -97,8 +102,35 @@ class ProductMatern(Separable):
         return sum(terms[1:], terms[0])
 
 
-def _lower_gammas(count: int, x: Tensor) -> list[Tensor]:
+@dataclass(frozen=True)
+class DampedWave(ProductMatern):
+    """A Matérn kernel times exp(i · frequency · lag), for its integrals over boxes alone."""
+
+    frequency: Tensor
+
+    @property
+    def _decay(self) -> Tensor:
+        return torch.complex(*torch.broadcast_tensors(self.rate, -self.frequency))
+
+
+def _complex_gamma(count: int, z: Tensor) -> Tensor:
+    """∫₀ᶻ t^(count − 1) exp(−t) dt."""
+
+    def series(z: Tensor) -> Tensor:
+        terms = [math.factorial(count - 1) / math.factorial(count + k) for k in range(24)]
+        return z**count * (-z).exp() * horner(terms, z)
+
+    def by_parts(z: Tensor) -> Tensor:
+        terms = [1 / math.factorial(k) for k in range(count)]
+        return math.factorial(count - 1) * (1 - (-z).exp() * horner(terms, z))
+
+    return piecewise(z.abs() < 2, series, by_parts, z)
+
+
+def lower_gammas(count: int, x: Tensor) -> list[Tensor]:
     """∫₀ˣ tᵏ exp(−t) dt for k < count, by the downward recurrence, which only adds."""
+    if x.is_complex():  # The recurrence would cancel.
+        return [_complex_gamma(k + 1, x) for k in range(count)]
     if count == 1:  # `gammainc(1, x)` has a NaN gradient at 0.
         return [-(-x).expm1()]
     gammas = [math.factorial(count - 1) * torch.special.gammainc(x.new_tensor(count), x)]

@@ -25,18 +25,18 @@ from gpytorch_bq.integrals.covariance import (
     no_formula,
 )
 from gpytorch_bq.integrals.gram import gram_times
+from gpytorch_bq.integrals.matern import DampedWave, ProductMatern
 from gpytorch_bq.integrals.opaque import Opaque, is_opaque
+from gpytorch_bq.integrals.products import Factor, flattened, within
 from gpytorch_bq.integrals.separable import Separable
-from gpytorch_bq.integrals.series import MAX_TERMS
+from gpytorch_bq.integrals.series import MAX_TERMS, RadialMatern
 from gpytorch_bq.integrals.waves import Wave, WaveMixture
 from gpytorch_bq.measures import Box, Empirical, Gaussian, Measure, Mixture, Points, Product, Sphere
 from gpytorch_bq.measures.base import Dims, NoFormulaError, merge_overlapping
 from gpytorch_bq.numerics.tiling import Tile, spans, tiled, working_set
 from gpytorch_bq.numerics.trees import TensorTree
 
-Factor = tuple[Dims, Covariance]
-
-_POINTS_AT_ONCE = 4096
+_POINTS_AT_ONCE = 2**14
 
 
 def expect(k: Covariance, left: Operand, right: Measure) -> Tensor:
@@ -45,8 +45,8 @@ def expect(k: Covariance, left: Operand, right: Measure) -> Tensor:
         case _, Points(), Empirical():
             return gram_times(k, left.x, right.points, right.weights)
         case _, Points(x), _ if x.shape[-2] > _POINTS_AT_ONCE:
-            parts = x.split(_POINTS_AT_ONCE, -2)
-            return torch.cat([expect(k, Points(part), right) for part in parts], -1)
+            tiles = [(span, span) for span in spans(x.shape[-2], _POINTS_AT_ONCE)]
+            return tiled(_KernelMean.part, _KernelMean(k, x, right), tiles, x.shape[-2:-1])
         case _, _, Mixture():
             parts = zip(right.probabilities, right.measures, strict=True)
             return _total(p * expect(k, left, measure) for p, measure in parts)
@@ -76,6 +76,16 @@ def expect(k: Covariance, left: Operand, right: Measure) -> Tensor:
     return k.integrate(left, right) if expanded is k else expect(expanded, left, right)
 
 
+@dataclass(frozen=True)
+class _KernelMean(TensorTree):
+    k: Covariance
+    x: Tensor
+    measure: Measure
+
+    def part(self, tile: Tile) -> Tensor:
+        return expect(self.k, Points(self.x[..., tile[0], :]), self.measure)
+
+
 def expect_each(k: Covariance, measures: Sequence[Measure], right: Measure) -> Tensor:
     """`(*batch, len(measures))`. Runs of boxes, and of Gaussians, are integrated as one."""
     results = []
@@ -102,7 +112,7 @@ def _marginals(left: Operand, right: Measure, dims: Dims) -> tuple[Operand, Meas
 
 def _expect_product(k: Factors, left: Operand, right: Measure) -> Tensor:
     """Split the coordinates into groups that neither the kernel nor the measures link."""
-    factors, scales = _flatten(k, tuple(range(right.dim)))
+    factors, scales = flattened(k, tuple(range(right.dim)))
     if not factors:
         constant = torch.atleast_2d(left.moments(((0,) * right.dim,)))[..., 0]
         return reduce(torch.mul, scales, constant)
@@ -115,33 +125,18 @@ def _expect_product(k: Factors, left: Operand, right: Measure) -> Tensor:
     groups = merge_overlapping(filter(None, links + whole))
     if len(groups[0]) == right.dim:
         return reduce(torch.mul, scales, _expect_linked(factors, left, right))
-    means = [expect(_within(factors, dims), *_marginals(left, right, dims)) for dims in groups]
+    means = [expect(within(factors, dims), *_marginals(left, right, dims)) for dims in groups]
     return reduce(torch.mul, scales + means)
-
-
-def _flatten(k: Covariance, dims: Dims) -> tuple[list[Factor], list[Tensor]]:
-    """The factors of nested products, on the outermost coordinates, and the scales among them."""
-    if isinstance(k, Scaled):
-        factors, scales = _flatten(k.base, dims)
-        return factors, [k.scale[..., 0], *scales]
-    if not isinstance(k, Factors):
-        return [(dims, k)], []
-    parts = [_flatten(factor, tuple(dims[i] for i in own)) for own, factor in k.factors]
-    return [f for part in parts for f in part[0]], [s for part in parts for s in part[1]]
-
-
-def _within(factors: list[Factor], group: Dims) -> Factors:
-    """The part of a product that acts on one group, with its coordinates renumbered."""
-    pieces = []
-    for dims, factor in factors:
-        if kept := tuple(i for i, dim in enumerate(dims) if dim in group):
-            piece = factor.select(kept) if isinstance(factor, Separable) else factor
-            pieces.append((tuple(group.index(dims[i]) for i in kept), piece))
-    return Factors(tuple(pieces))
 
 
 def _expect_linked(factors: list[Factor], left: Operand, right: Measure) -> Tensor:
     """A product that does not split: multiply it out until it does, or is one wave."""
+    if right.dim == 1 and isinstance(right, Box) and isinstance(left, Points | Box):
+        match sorted((f for _, f in factors), key=lambda f: isinstance(f, ProductMatern)):
+            case [WaveMixture(_, None, _) as cosines, ProductMatern() as matern]:
+                return _WaveSum(cosines, (((0,), matern),), (0,), left, right).total().real
+            case [Wave(None, Tensor() as frequency), ProductMatern(rate, nu)]:
+                return DampedWave(rate, nu, frequency).integrate(left, right)
     (dims, first), *rest = sorted(factors, key=lambda f: (isinstance(f[1], Wave), -len(f[0])))
     if not rest:
         if isinstance(first, Separable):
@@ -153,13 +148,21 @@ def _expect_linked(factors: list[Factor], left: Operand, right: Measure) -> Tens
         if isinstance(factor, Sum):
             others = factors[:i] + factors[i + 1 :]
             return _total(expect(Factors(((own, t), *others)), left, right) for t in factor.terms)
-    expanded = [(own, f.expand(*_marginals(left, right, own))) for own, f in [(dims, first), *rest]]
+    expanded = [
+        (own, _as_waves(f, *_marginals(left, right, own))) for own, f in [(dims, first), *rest]
+    ]
     (_, first), *rest = expanded
     if not isinstance(first, WaveMixture) or any(is_opaque(factor) for _, factor in rest):
         names = " and ".join(type(factor).__name__ for _, factor in factors)
         raise no_formula(f"The product of {names} on linked coordinates", left, right)
     _check_size([f for _, f in expanded if isinstance(f, WaveMixture)], left, right)
     return _WaveSum(first.with_conjugates(), tuple(rest), dims, left, right).total()
+
+
+def _as_waves(k: Covariance, left: Operand, right: Measure) -> Covariance:
+    if isinstance(k, ProductMatern) and right.dim == 1:
+        k = RadialMatern(k.rate.square() / (2 * k.nu), k.nu)
+    return k.expand(left, right)
 
 
 def _check_size(mixtures: list[WaveMixture], left: Operand, right: Measure) -> None:

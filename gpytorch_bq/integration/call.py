@@ -1,21 +1,40 @@
 """The ask/tell loop, run on a function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from gpytorch_bq.integration.evaluation import EvaluationError, Evaluator, Interrupted
-from gpytorch_bq.integration.loop import Loop, Outcome
-from gpytorch_bq.integration.result import IntegrationWarning
+from gpytorch_bq.integration.result import IntegrationWarning, Result, Step
 from gpytorch_bq.integration.supply import Taken
 from gpytorch_bq.numerics.inputs import as_count
 
+Outcome = TypeVar("Outcome", bound=Result, covariant=True)  # noqa: PLC0105
+
+
+class AskTell(Protocol[Outcome]):
+    """See `Integrator`."""
+
+    max_evals: int
+
+    @property
+    def x(self) -> Tensor: ...
+    @property
+    def y(self) -> Tensor: ...
+    @property
+    def history(self) -> Sequence[Step]: ...
+    @property
+    def done(self) -> bool: ...
+    def ask(self, count: int | None) -> Tensor: ...
+    def tell(self, x: Any, y: Any) -> None: ...
+    def result(self) -> Outcome: ...
+
 
 def run(
-    start: Callable[[], Loop[Outcome]],
+    start: Callable[[], AskTell[Outcome]],
     f: Callable[[Any], Any],
     vectorized: bool,
     as_numpy: bool,
@@ -53,7 +72,7 @@ def run(
         raise _carrying(cause, evaluator, loop) from cause
 
 
-def _carrying(cause: BaseException, evaluator: Evaluator, loop: Loop[Any]) -> BaseException:
+def _carrying(cause: BaseException, evaluator: Evaluator, loop: AskTell[Any]) -> BaseException:
     place, points = "", evaluator.current
     if points is not None:
         points = points[Taken(loop.x).fresh(points)]

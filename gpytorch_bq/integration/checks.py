@@ -12,6 +12,14 @@ _MAX_SURPRISE = 10.0
 _FEWEST_VARYING = 4.0
 
 
+def all_equal(count: int) -> str:
+    """The complaint about values that do not vary."""
+    return (
+        f"All {count} values are equal, or below 1e-130. The function may be constant, or may "
+        "differ in a region that no point has hit, so the error bar is a guess."
+    )
+
+
 def too_wide(
     posterior: IntegralPosterior, count: int, tolerance: float | None, advice: str
 ) -> str | None:

@@ -8,7 +8,8 @@ from typing import Any
 
 from gpytorch.kernels import Kernel
 
-from gpytorch_bq.integration.call import run
+from gpytorch_bq.integration.call import AskTell, run
+from gpytorch_bq.integration.doubling import Doubling
 from gpytorch_bq.integration.loop import Loop, check_settings
 from gpytorch_bq.integration.nonnegative import Nonnegative
 from gpytorch_bq.integration.result import IntegrationResult, Result
@@ -56,8 +57,7 @@ class Integrator(Loop[IntegrationResult]):
         y: Any = None,
         checkpoint: str | os.PathLike[str] | None = None,
     ) -> None:
-        if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
-            raise ValueError(f"`rtol` and `atol` must be 0 or more, not {rtol} and {atol}.")
+        _check_tolerances(rtol, atol)
         domain, seed, noise = check_settings(as_domain(measure), seed, acquisition, noise)
         if nonnegative:
             name = nonnegative if isinstance(nonnegative, str) else "peaks"
@@ -71,14 +71,21 @@ class Integrator(Loop[IntegrationResult]):
         return IntegrationResult(**vars(common))
 
 
+def _check_tolerances(rtol: float, atol: float) -> None:
+    if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
+        raise ValueError(f"`rtol` and `atol` must be 0 or more, not {rtol} and {atol}.")
+
+
 def integrate(
     f: Callable[[Any], Any],
     measure: Any,
     rtol: float = 1e-3,
     atol: float = 0.0,
-    max_evals: int = 200,
+    max_evals: int | None = None,
     seed: int | None = None,
     *,
+    method: str = "active",
+    transform: str | None = None,
     vectorized: bool = True,
     as_numpy: bool = False,
     executor: Executor | None = None,
@@ -93,8 +100,13 @@ def integrate(
         measure: A measure, a torch distribution or an `InverseCDF`.
         rtol: Stop once half the 95% interval is within this share of the estimate,
         atol: or within this. With both 0, the whole of `max_evals` is spent.
-        max_evals: The most evaluations in all, earlier ones included. At most 10,000.
+        max_evals: The most evaluations in all, earlier ones included: 200 by default, and at most
+            10,000. For a lattice or a net, 2²⁰ by default and at most 2²⁴.
         seed: Makes the run repeatable.
+        method: "active" chooses each point with care. For a cheap function, "lattice" and "net"
+            double a lattice or a Sobol net, and take neither `executor` nor `options`.
+        transform: What makes `f` periodic for those: "none", "tent", "c1" or "c2". By default it
+            follows from the dimension and `max_evals`.
         vectorized: False calls `f` on one point `(d,)` at a time.
         as_numpy: True gives `f` NumPy arrays.
         executor: A `concurrent.futures` executor, which gets one task for each point. For Dask,
@@ -108,12 +120,22 @@ def integrate(
         EvaluationError: If `f` raises or returns a value that is not finite.
         Interrupted: On a keyboard interrupt. Both carry all evaluations so far, as `x` and `y`.
     """
-    return run(
-        lambda: Integrator(measure, rtol, atol, max_evals, seed, **options),
-        f,
-        vectorized,
-        as_numpy,
-        executor,
-        batch_size,
-        progress,
-    )
+
+    def start() -> AskTell[IntegrationResult]:
+        if method == "active" and transform is None:
+            budget = 200 if max_evals is None else max_evals
+            return Integrator(measure, rtol, atol, budget, seed, **options)
+        if method not in ("lattice", "net"):
+            raise ValueError(
+                '`method` must be "active", "lattice" or "net". "active" has no `transform`.'
+            )
+        if unused := [*options, *["executor"] * (executor is not None)]:
+            raise ValueError(
+                f"`method={method!r}` is for cheap functions, and takes no `{unused[0]}`."
+            )
+        _check_tolerances(rtol, atol)
+        domain, stream, _ = check_settings(as_domain(measure), seed, None, None)
+        budget = 2**20 if max_evals is None else max_evals
+        return Doubling(domain, rtol, atol, budget, stream, method == "net", transform)
+
+    return run(start, f, vectorized, as_numpy, executor, batch_size, progress)

@@ -2,8 +2,8 @@
 
 import math
 import os
-import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gpytorch_bq.integration.checkpoint import Checkpoint
-from gpytorch_bq.integration.result import IntegrationWarning, Result, Step
+from gpytorch_bq.integration.result import Result, Step, verdict
 from gpytorch_bq.integration.strategy import Strategy, check_factory
 from gpytorch_bq.integration.supply import Taken
 from gpytorch_bq.measures import Measure
@@ -35,6 +35,29 @@ def check_settings(
         noise = float(as_noise(noise, node_measure(domain).bounds[:1]))
     domain = domain.detach() if isinstance(domain, Measure) else domain
     return domain, int(np.random.default_rng(seed).integers(2**31)), noise
+
+
+def told(
+    x: Any,
+    y: Any,
+    like: Tensor,
+    accepts: Callable[[Tensor], Tensor],
+    requirement: str,
+    keep: Callable[[Tensor, Tensor], None],
+) -> None:
+    """Hand the usable evaluations to `keep`, and only then complain of any others."""
+    points = as_points(x, "x", like.shape[-1], like.device).detach()
+    values = as_values(y, "y", points, finite=False).detach()
+    if points.ndim > 2 or values.ndim > 1:
+        raise ValueError("`x` and `y` must have the shapes (n, d) and (n,).")
+    if (good := accepts(values)).all():
+        keep(points, values.clone())
+        return
+    keep(points[good], values[good])
+    raise ValueError(
+        f"The value at x = {points[~good][0].tolist()} is {values[~good][0].item()}, but must be "
+        f"{requirement}. All such values were recorded."
+    )
 
 
 class Loop(ABC, Generic[Outcome]):
@@ -61,7 +84,7 @@ class Loop(ABC, Generic[Outcome]):
         if self.max_evals > MAX_EVALS:
             raise ValueError(
                 f"`max_evals` must be at most {MAX_EVALS:,}, because the time grows with its cube. "
-                "For a function that cheap, use quasi-Monte Carlo: `scipy.integrate.qmc_quad`."
+                "For a function that cheap, call `integrate` with `method='lattice'`."
             )
         if (x is None) != (y is None):
             raise ValueError("Pass earlier evaluations as both `x` and `y`.")
@@ -89,25 +112,17 @@ class Loop(ABC, Generic[Outcome]):
 
         If some values cannot be used, the others are recorded before the error is raised.
         """
-        points = as_points(x, "x", self.x.shape[-1], self.x.device).detach()
-        values = as_values(y, "y", points, finite=False).detach()
-        if points.ndim > 2 or values.ndim > 1:
-            raise ValueError("`x` and `y` must have the shapes (n, d) and (n,).")
-        good = self._strategy.accepts(values)
-        self.x, self.y = torch.cat([self.x, points[good]]), torch.cat([self.y, values[good]])
-        if len(self._pending) and len(points):
+        points = as_points(x, "x", self.x.shape[-1], self.x.device)
+        if len(self._pending) and len(points) and points.ndim == 2:
             # A point may come back rounded, as from a spreadsheet.
             gaps = (self._pending[:, None] - points).abs() <= 1e-4 * self._span
             self._pending = self._pending[~gaps.all(-1).any(-1)]
+        told(points, y, self.x, self._strategy.accepts, self._strategy.requirement, self._keep)
+
+    def _keep(self, points: Tensor, values: Tensor) -> None:
+        self.x, self.y = torch.cat([self.x, points]), torch.cat([self.y, values])
         if self._checkpoint is not None:
-            self._checkpoint.append(
-                list(zip(points[good].tolist(), values[good].tolist(), strict=True))
-            )
-        if not good.all():
-            raise ValueError(
-                f"The value at x = {points[~good][0].tolist()} is {values[~good][0].item()}, but "
-                f"must be {self._strategy.requirement}. All such values were recorded."
-            )
+            self._checkpoint.append(list(zip(points.tolist(), values.tolist(), strict=True)))
 
     def ask(self, count: int | None = None) -> Tensor:
         """New points `(count, d)` to evaluate, which allow for those still awaited.
@@ -154,13 +169,9 @@ class Loop(ABC, Generic[Outcome]):
         if not len(self.y):
             raise ValueError("There are no evaluations yet. Call `ask` and `tell` first.")
         self._look(force=True)
-        reason = self._failure()
-        if reason is not None:
-            warnings.warn(reason, IntegrationWarning, stacklevel=2)
         common = Result(
             self._posterior,
-            reason is None,
-            reason or "The tolerance was met, and the model passed its checks.",
+            *verdict(self._failure()),
             self.x.clone(),
             self.y.clone(),
             self.history,

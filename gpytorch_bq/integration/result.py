@@ -1,6 +1,7 @@
 """What `integrate` and `evidence` return."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,6 +17,13 @@ from gpytorch_bq.posterior import IntegralPosterior
 
 class IntegrationWarning(UserWarning):
     """An integration ended without meeting its tolerance or passing its checks."""
+
+
+def verdict(failure: str | None) -> tuple[bool, str]:
+    """`success` and `message`. A failure also warns."""
+    if failure is not None:
+        warnings.warn(failure, IntegrationWarning, stacklevel=3)
+    return failure is None, failure or "The tolerance was met, and the model passed its checks."
 
 
 class Step(NamedTuple):

@@ -55,10 +55,7 @@ class Signed(Strategy):
         belief = self._belief
         assert belief is not None
         if belief.snapshot is None and len(y) > 2:
-            return (
-                f"All {len(y)} values are equal, or below 1e-130. The function may be constant, or "
-                "may differ in a region that no point has hit, so the error bar is a guess."
-            )
+            return checks.all_equal(len(y))
         wide = checks.too_wide(belief.posterior, len(y), tolerance, NEAR_ZERO)
         if wide or exhausted or tolerance is None:
             return wide

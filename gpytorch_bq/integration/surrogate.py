@@ -32,7 +32,7 @@ from gpytorch_bq.numerics.constraints import LogScale
 from gpytorch_bq.numerics.scales import span_of
 from gpytorch_bq.posterior import IntegralPosterior, Integrals, Snapshot
 from gpytorch_bq.posterior.snapshot import ROUND_OFF
-from gpytorch_bq.solvers import make_solver
+from gpytorch_bq.solvers import for_any_kernel
 
 _TEMPERATURE = 2.0
 """Scores are divided by this before averaging, because no family is the true one."""
@@ -122,7 +122,7 @@ class Surrogate:
         """Step the families, best first. Those far behind rest until the data have doubled."""
         if not ((y > 0).all() or (y < 0).all()):
             self._families = [family for family in self._families if not family.warped]
-        solver, logs = make_solver("auto", nodes, reuse=True), y.abs().log()
+        solver, logs = for_any_kernel(nodes), y.abs().log()
         best = max(family.score for family in self._families)
         for family in self._families:
             family.observe(nodes, logs if family.warped else y, solver)

@@ -1,8 +1,12 @@
 """Kernels with `integrate_once` and `integrate_twice`. They work in any GPyTorch model."""
 
 from gpytorch_bq.kernels.base import QuadratureKernel
+from gpytorch_bq.kernels.cyclic import CyclicKernel, DigitalNetKernel, LatticeKernel
 from gpytorch_bq.kernels.orthogonal import GegenbauerKernel, OrthogonalPolynomialKernel
-from gpytorch_bq.kernels.spectral_mixture import SpectralMixtureKernel
+from gpytorch_bq.kernels.spectral_mixture import (
+    SeparableSpectralMixtureKernel,
+    SpectralMixtureKernel,
+)
 from gpytorch_bq.kernels.stationary import (
     MaternKernel,
     RBFKernel,
@@ -13,12 +17,16 @@ from gpytorch_bq.kernels.wiener import BrownianKernel, IntegratedWienerKernel
 
 __all__ = [
     "BrownianKernel",
+    "CyclicKernel",
+    "DigitalNetKernel",
     "GegenbauerKernel",
     "IntegratedWienerKernel",
+    "LatticeKernel",
     "MaternKernel",
     "OrthogonalPolynomialKernel",
     "QuadratureKernel",
     "RBFKernel",
+    "SeparableSpectralMixtureKernel",
     "SpectralMixtureKernel",
     "WeightedMaternKernel",
     "WendlandKernel",

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import torch
 from gpytorch.constraints import Interval
+from gpytorch.kernels import ProductKernel
 from gpytorch.priors import Prior
 
 from gpytorch_bq.integrals.covariance import Covariance
@@ -119,3 +120,25 @@ class SpectralMixtureKernel(QuadratureKernel):
     def _is_set(self, name: str) -> bool:
         raw = getattr(self, f"raw_{name}")
         return name in self._assigned or bool(raw.any()) or not raw.requires_grad
+
+
+class SeparableSpectralMixtureKernel(ProductKernel):
+    """A product over the coordinates of one-dimensional spectral mixtures, which suits a full grid.
+
+    It is another kernel than `SpectralMixtureKernel`, which is a sum of products and has no
+    Kronecker structure: here each frequency along one axis pairs with each along every other.
+
+    Args:
+        num_mixtures: The number of components along each coordinate.
+        ard_num_dims: The number of coordinates.
+        **kwargs: For each coordinate's `SpectralMixtureKernel`, which is in `kernels`.
+    """
+
+    integrate_once = QuadratureKernel.integrate_once
+    integrate_twice = QuadratureKernel.integrate_twice
+
+    def __init__(self, num_mixtures: int, ard_num_dims: int, **kwargs: Any) -> None:
+        dims = range(as_count(ard_num_dims, "ard_num_dims"))
+        super().__init__(
+            *(SpectralMixtureKernel(num_mixtures, active_dims=[i], **kwargs) for i in dims)
+        )

@@ -12,11 +12,17 @@ from torch import Tensor
 
 from gpytorch_bq.models.guesses import initialize_spectral_mixtures
 from gpytorch_bq.models.hyperparameters import Hyperparameter, Hyperparameters, Raw
+from gpytorch_bq.models.noise import noise_of
 from gpytorch_bq.models.parts import Parts
 from gpytorch_bq.numerics.inputs import as_count
 from gpytorch_bq.numerics.tiling import recycle_temporaries
+from gpytorch_bq.solvers.dense import DenseSolver, check_dense
+from gpytorch_bq.solvers.inducing import InducingSolver
+from gpytorch_bq.solvers.kalman import KalmanSolver
 
 _CANDIDATES = 32
+_TRIAL_ENTRIES = 2**17
+"""Starting points are compared on no more data than a solver holds in so many numbers."""
 
 
 def fit(parts: Parts, restarts: int) -> None:
@@ -26,10 +32,12 @@ def fit(parts: Parts, restarts: int) -> None:
     search = _Search(parts)
     if not search.space.size or _is_flat(parts):
         return
+    if isinstance(search.solver, DenseSolver):  # The factor, its inverse, and their gradients.
+        check_dense(parts.nodes, 4 * parts.batch_shape.numel())
     recycle_temporaries()
     # NumPy's idle threads would otherwise spin on the cores that torch needs.
     with threadpool_limits(1, "blas"):
-        loss, best = min(map(search.descend, search.starts(restarts)), key=lambda end: end[0])
+        loss, best = search.best(restarts)
     if not math.isfinite(loss):
         parts.snapshot()  # Raises, if the kernel is the cause.
         raise RuntimeError("The marginal likelihood is not finite anywhere that `fit` looked.")
@@ -58,8 +66,8 @@ def _is_flat(parts: Parts) -> bool:
 class _Search:
     """The loss over each parameter's guessed coordinate, or its raw value if it has no guess."""
 
-    def __init__(self, parts: Parts) -> None:
-        self.space = Hyperparameters(parts)
+    def __init__(self, parts: Parts, space: Hyperparameters | None = None) -> None:
+        self.space = space or Hyperparameters(parts)
         # The outputscale stands in for an unknown scale here, so that its limits hold.
         self.parts = replace(parts.detached(), scale=None)
         self.solver = self.parts.make_solver(reuse=True)
@@ -93,6 +101,37 @@ class _Search:
                 own = entry.raw(entry.guess.value(own) - self.space.pivot(entry, raw))
             raw[id(entry.parameter)] = own
         return raw
+
+    def best(self, restarts: int) -> tuple[float, Tensor]:
+        """The lowest loss and its place. With many data, the descents start from those of fewer."""
+        if (trial := self._on_fewer()) is None:
+            starts = self.starts(restarts)
+        else:
+            starts = [trial.best(restarts)[1], self.starts(1)[0]]
+            with torch.no_grad():  # Fewer data may miss fine structure that the start knows of.
+                scores = self.parts.log_likelihoods(self.raw(torch.stack(starts)), self.solver)
+            starts = [starts[int(scores.argmax())]]
+        return min(map(self.descend, starts), key=lambda end: end[0])
+
+    def _on_fewer(self) -> "_Search | None":
+        parts, count = self.parts, self.parts.values.shape[-1]
+        entries = self.solver.entries(parts.prior().covariance)
+        if (
+            entries <= 4 * _TRIAL_ENTRIES
+            or parts.batch_shape
+            or noise_of(parts.likelihood).shape[-1] > 1
+        ):
+            return None
+        if not isinstance(self.solver, KalmanSolver | DenseSolver | InducingSolver):
+            return None  # A part of a grid or a lattice has no such structure.
+        size = count // 8 if entries < count**2 else max(count // 3, math.isqrt(_TRIAL_ENTRIES))
+        generator = torch.Generator("cpu").manual_seed(0)
+        rows = torch.randperm(count, generator=generator, device="cpu")[:size].to(
+            parts.nodes.device
+        )
+        return _Search(
+            replace(parts, nodes=parts.nodes[rows], values=parts.values[rows]), self.space
+        )
 
     @torch.no_grad()
     def starts(self, count: int) -> list[Tensor]:
@@ -136,8 +175,8 @@ class _Search:
         # loss from its start keeps the stopping rule free of the units of y.
         size = max(float(np.linalg.norm(slope)), 1.0)
 
-        def scaled(point: np.ndarray) -> tuple[float, np.ndarray]:
-            loss, grad = self.loss(point)
+        def scaled(z: np.ndarray) -> tuple[float, np.ndarray]:
+            loss, grad = (first, slope) if np.array_equal(z, point) else self.loss(z)
             return min(loss - first, 1e3 * size) / size, grad / size
 
         result = minimize(
@@ -148,4 +187,4 @@ class _Search:
             bounds=Bounds(*self.limits.cpu().numpy()),
             options={"ftol": 1e-7 / size, "gtol": 1e-4 / size, "maxiter": 300, "maxls": 10},
         )
-        return self.loss(result.x)[0], start.new_tensor(result.x)
+        return first + size * result.fun, start.new_tensor(result.x)

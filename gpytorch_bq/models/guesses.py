@@ -163,6 +163,8 @@ def _of_leaf(
         yield "offset", _amplitude(squared_norm.sum())
     if isinstance(kernel, kernels.WeightedMaternKernel):
         yield "weights", _log_normal(one, 2.0, (-6, 6))
+    if isinstance(kernel, kernels.CyclicKernel):
+        yield "weights", _log_normal(one / dim, 2.0, (-6, 3))
     if isinstance(kernel, kernels.OrthogonalPolynomialKernel):
         yield "decay", Guess(one, torch.clone, (0, 1), 0.0)
     if isinstance(kernel, stock.SpectralMixtureKernel | kernels.SpectralMixtureKernel):

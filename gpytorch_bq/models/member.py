@@ -13,7 +13,7 @@ from gpytorch_bq.models.model import BQModel
 from gpytorch_bq.models.parts import Parts
 from gpytorch_bq.numerics.inputs import as_tensor
 from gpytorch_bq.posterior import Snapshot
-from gpytorch_bq.solvers import DenseSolver
+from gpytorch_bq.solvers import Solver, ToeplitzSolver
 
 _MAX_KEPT_ENTRIES = 2**26
 """Factorizations are kept up to 512 MB in all, and beyond that computed again for each use."""
@@ -64,7 +64,8 @@ class Member(nn.Module):
         return len(self.raw[0])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.__dict__.pop("_kept", None)
+        for name in ("_kept", "_solver"):
+            self.__dict__.pop(name, None)
         return super()._apply(fn, recurse)
 
     def parts(self, measure: Any = None) -> Parts:
@@ -97,9 +98,13 @@ class Member(nn.Module):
             .snapshot()
         )
 
+    @cached_property
+    def _solver(self) -> Solver:
+        solver = self.parts().make_solver(reuse=True)
+        return solver.dense if isinstance(solver, ToeplitzSolver) else solver  # It keeps no factor.
+
     def _factorize(self) -> Iterable[Snapshot]:
-        parts = self.parts()
-        return parts.snapshots(self._by_identity(), DenseSolver(parts.nodes, reuse=True))
+        return self.parts().snapshots(self._by_identity(), self._solver)
 
     @cached_property
     def _kept(self) -> list[Snapshot]:
@@ -107,5 +112,5 @@ class Member(nn.Module):
 
     def snapshots(self) -> Iterable[Snapshot]:
         """The posteriors for the samples, a batch of them at a time."""
-        entries = len(self) * self.model.train_targets.shape[-1] ** 2
+        entries = len(self) * self._solver.entries(self.parts().prior().covariance)
         return self._kept if entries <= _MAX_KEPT_ENTRIES else self._factorize()

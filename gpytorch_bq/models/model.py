@@ -3,6 +3,8 @@
 import copy
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from numbers import Integral
 from typing import Any, Self
 
 import gpytorch
@@ -32,12 +34,14 @@ from gpytorch_bq.models.means import PolynomialMean
 from gpytorch_bq.models.noise import KnownNoiseLikelihood, as_noise, check_exact_values, noise_of
 from gpytorch_bq.models.normal import ExactNormal, predictive_normal, with_noise
 from gpytorch_bq.models.parts import Parts, natural_span
-from gpytorch_bq.numerics.inputs import as_points, as_values
+from gpytorch_bq.numerics.inputs import as_count, as_points, as_values
+from gpytorch_bq.numerics.memory import check_memory
 from gpytorch_bq.numerics.scales import spread_of
 from gpytorch_bq.posterior import Evaluations, IntegralPosterior
 from gpytorch_bq.posterior.functionals import prior_mean
 from gpytorch_bq.posterior.prior import weak_scale_prior
 from gpytorch_bq.solvers import check_solver
+from gpytorch_bq.solvers.inducing import spread_out
 
 
 class BQModel(ExactGP, GPyTorchModel, FantasizeMixin):
@@ -56,7 +60,10 @@ class BQModel(ExactGP, GPyTorchModel, FantasizeMixin):
             that is integrated out.
         noise: The noise variance: 0 for exact values, a number, or one per point. With neither
             this nor `likelihood`, it is learned.
-        solver: "auto" or "dense".
+        solver: "auto" picks among the exact solvers: "dense", "kalman", "kronecker" and "lattice".
+            "inducing" is an approximation.
+        inducing_points: For that one: `(m, d)` points, or how many of the nodes to take, 512 by
+            default.
         scale_prior: A `Gamma` prior on 1/s², where s² multiplies both kernel and noise. It is
             integrated out, which makes the posterior Student-t. None fixes s at 1. "auto" takes
             a weak prior for the default kernel, unless its scale or a noise above 0 is given.
@@ -75,6 +82,7 @@ class BQModel(ExactGP, GPyTorchModel, FantasizeMixin):
         mean_module: Mean | None = None,
         noise: Any = None,
         solver: str = "auto",
+        inducing_points: Any = None,
         scale_prior: Gamma | str | None = "auto",
     ) -> None:
         measure = None if measure is None else as_domain(measure)
@@ -93,6 +101,10 @@ class BQModel(ExactGP, GPyTorchModel, FantasizeMixin):
         self.covar_module = covar_module
         self.measure: Domain | None = measure
         self.solver, self.scale_prior = check_solver(solver), _scale_setting(scale_prior)
+        if inducing_points is not None and solver != "inducing":
+            raise ValueError('`inducing_points` are an approximation, so pass `solver="inducing"`.')
+        points = _inducing(inducing_points, nodes, measure) if solver == "inducing" else None
+        self.register_buffer("inducing_points", points)
         dtype = x.dtype if x.dtype == torch.float64 else None
         if any(p.device != x.device or p.dtype != (dtype or p.dtype) for p in self.parameters()):
             self.to(x.device, dtype)
@@ -120,8 +132,18 @@ class BQModel(ExactGP, GPyTorchModel, FantasizeMixin):
     def _parts(self) -> Parts:
         nodes = to_nodes(self.measure, self.train_inputs[0].double())
         values = self.train_targets.double()
+        points = None if self.inducing_points is None else self.inducing_points.double()
         modules = self.mean_module, self.covar_module, self.likelihood
-        return Parts(self, nodes, values, *modules, self.measure, self.solver, self._scale())
+        return Parts(
+            self,
+            nodes,
+            values,
+            *modules,
+            self.measure,
+            self.solver,
+            self._scale(),
+            inducing_points=points,
+        )
 
     def _scale(self) -> tuple[float, float] | None:
         if self.scale_prior != "auto":
@@ -148,12 +170,12 @@ class BQModel(ExactGP, GPyTorchModel, FantasizeMixin):
             parts = self.parts()
             single = getattr(x, "dtype", None) == train_x.dtype == torch.float32
             dtype = torch.float32 if single else torch.float64
-            return predictive_normal(
-                parts.snapshot(), parts.evaluations(x), self.covar_module, dtype
-            )
+            return predictive_normal(parts.snapshot(), parts.evaluations(x), dtype)
         points = as_points(x, "x", train_x.shape[-1], train_x.device).to(train_x.dtype)
         if self.training and not points.equal(train_x):
             raise RuntimeError("You must train on the training inputs. To predict, call `eval()`.")
+        way_out = "GPyTorch's marginal likelihood is dense. Use `fit` or `log_marginal_likelihood`."
+        check_memory(4 * points.shape[-2] ** 2, points.device, "The prior at these points", way_out)
         prior = self.forward(to_nodes(self.measure, points), **kwargs)
         return ExactNormal(prior.mean, prior.lazy_covariance_matrix)
 
@@ -166,6 +188,13 @@ class BQModel(ExactGP, GPyTorchModel, FantasizeMixin):
         """
         fit(self.parts(), restarts)
         return self.eval()
+
+    def log_marginal_likelihood(self) -> Tensor:
+        """`(*batch,)`: the log density of the data by the model's solver, for a training loop.
+
+        Unlike GPyTorch's, it is not divided by n, and leaves out registered priors.
+        """
+        return replace(self.parts(), scale=None).snapshot().log_likelihood
 
     def integral_posterior(self, measure: Any = None) -> IntegralPosterior:
         """The posterior of the integral, differentiable in data, hyperparameters and measure.
@@ -261,6 +290,15 @@ def _check_arguments(likelihood: Any, covar_module: Any, mean_module: Any, noise
                 f"`{name}` must be a GPyTorch {cls.__name__}, not {type(value).__name__}. Pass "
                 "`measure`, `covar_module`, `mean_module` and `noise` by name."
             )
+
+
+def _inducing(given: Any, nodes: Tensor, measure: Domain | None) -> Tensor:
+    if given is None or isinstance(given, Integral):
+        return spread_out(nodes, as_count(512 if given is None else given, "inducing_points"))
+    points = as_points(given, "inducing_points", nodes.shape[-1], nodes.device).detach()
+    if points.ndim > 2 or not len(points):
+        raise ValueError("`inducing_points` must be a number, or have the shape (m, d).")
+    return to_nodes(measure, points)
 
 
 def _scale_setting(scale_prior: Any) -> Any:

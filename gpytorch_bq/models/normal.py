@@ -1,20 +1,22 @@
 """GPyTorch's multivariate normal, freed from its global settings and floors."""
 
 import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import torch
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.kernels import Kernel
-from linear_operator import to_linear_operator
-from linear_operator.operators import DiagLinearOperator, MatmulLinearOperator, SumLinearOperator
+from linear_operator import LinearOperator, to_linear_operator
+from linear_operator.operators import DiagLinearOperator
 from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
 from gpytorch_bq.numerics.cholesky import Cholesky, covariance_root
-from gpytorch_bq.numerics.modules import promoted
+from gpytorch_bq.numerics.memory import check_memory
 from gpytorch_bq.posterior import Evaluations, Snapshot
 
-_MAX_DENSE_POINTS = 1024
+_MAX_EAGER_ENTRIES = 2**20
 
 
 class ExactNormal(MultivariateNormal):
@@ -51,23 +53,55 @@ class ExactNormal(MultivariateNormal):
         return self.loc + torch.einsum("...ij,...j->...i", root, base_samples.to(root.dtype))
 
 
+class _Unformed(LinearOperator):
+    """A covariance whose diagonal is known, and whose other entries are computed on demand."""
+
+    def __init__(self, variance: Tensor, form: Callable[[], Tensor]) -> None:
+        super().__init__(variance, form=form)
+        self._variance, self._form = variance, form
+
+    def _size(self) -> torch.Size:
+        return torch.Size([*self._variance.shape, self._variance.shape[-1]])
+
+    def _diagonal(self) -> Tensor:
+        return self._variance
+
+    def _transpose_nonbatch(self) -> "_Unformed":
+        return self
+
+    def to_dense(self) -> Tensor:
+        return self._form()
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return self._form() @ rhs
+
+    def _getitem(self, row: Any, column: Any, *batch: Any) -> LinearOperator:
+        return to_linear_operator(self._form())._getitem(row, column, *batch)
+
+    def _expand_batch(self, batch_shape: torch.Size) -> LinearOperator:
+        return to_linear_operator(self._form())._expand_batch(batch_shape)
+
+
 def predictive_normal(
-    snapshot: Snapshot, points: Evaluations, kernel: Kernel, dtype: torch.dtype = torch.float64
+    snapshot: Snapshot, points: Evaluations, dtype: torch.dtype = torch.float64
 ) -> ExactNormal:
     """The posterior of the function at some points; a Student-t is matched in its covariance."""
-    projection = snapshot.project(points)
-    inflation = snapshot.inflation[..., None, None]
-    if points.x.shape[-2] <= _MAX_DENSE_POINTS:
-        covariance = to_linear_operator((snapshot.covariance(projection) * inflation).to(dtype))
-        return ExactNormal(projection.mean.to(dtype), covariance)
-    # Left as a sum, the matrix is never formed for those who want only its diagonal.
-    left = right = projection.whitened
-    if projection.trend is not None:
-        left, right = (torch.cat([left, sign * projection.trend], -2) for sign in (-1, 1))
-    prior = promoted(kernel)(points.x.expand(*left.shape[:-2], -1, -1))
-    plain = SumLinearOperator(prior, MatmulLinearOperator(-left.mT, right))
-    correction = DiagLinearOperator(snapshot.variance(projection) - plain.diagonal())
-    return ExactNormal(projection.mean, SumLinearOperator(plain, correction) * inflation)
+    inflation, count = snapshot.inflation[..., None], points.x.shape[-2]
+    entries = count * (snapshot.residual.shape[-2] + count)
+
+    def joint() -> tuple[Tensor, Tensor]:
+        way_out = "Ask for `mean` and `variance` alone, or for fewer points."
+        check_memory(4 * entries, points.x.device, f"The covariance of {count:,} points", way_out)
+        projection = snapshot.project(points)
+        covariance = snapshot.covariance(projection) * inflation[..., None]
+        return projection.mean.to(dtype), covariance.to(dtype)
+
+    if entries <= _MAX_EAGER_ENTRIES:
+        mean, covariance = joint()
+        return ExactNormal(mean, to_linear_operator(covariance))
+    mean, variance = snapshot.marginals(points)
+    covariance = _Unformed((variance * inflation).to(dtype), cache(lambda: joint()[1]))
+    return ExactNormal(mean.to(dtype), covariance)
 
 
 def with_noise(normal: ExactNormal, observation_noise: bool | Tensor, own: Tensor) -> ExactNormal:

@@ -23,7 +23,7 @@ from gpytorch_bq.models.noise import noise_of
 from gpytorch_bq.numerics.inputs import as_points
 from gpytorch_bq.numerics.modules import substituted
 from gpytorch_bq.numerics.scales import span_of
-from gpytorch_bq.numerics.tiling import spans, working_set
+from gpytorch_bq.numerics.tiling import spans
 from gpytorch_bq.posterior import Evaluations, Integrals, Monomials, Prior, Snapshot
 from gpytorch_bq.solvers import Solver, make_solver
 
@@ -39,6 +39,7 @@ class Parts:
         measure: The default measure.
         scale: See `Prior.scale`.
         trend_stddev: See `Prior.trend_stddev`.
+        inducing_points: `(m, d)`, as the kernel sees them, for that solver.
     """
 
     owner: Module
@@ -51,6 +52,7 @@ class Parts:
     solver: str = "auto"
     scale: tuple[float, float] | None = None
     trend_stddev: float | None = None
+    inducing_points: Tensor | None = None
 
     @property
     def dim(self) -> int:
@@ -86,9 +88,14 @@ class Parts:
         covariance = decompose(self.covar_module, self.dim)
         return Prior(covariance, mean, trend, self.trend_stddev, self.scale)
 
-    def make_solver(self, *, reuse: bool = False) -> Solver:
-        """The solver for the nodes."""
-        return make_solver(self.solver, self.nodes, reuse=reuse)
+    def make_solver(self, covariance: Covariance | None = None, *, reuse: bool = False) -> Solver:
+        """The solver for the nodes and the kernel, whose covariance may be at hand."""
+        problem = (
+            self.nodes,
+            self._kind if covariance is None else covariance,
+            noise_of(self.likelihood),
+        )
+        return make_solver(self.solver, *problem, reuse=reuse, inducing_points=self.inducing_points)
 
     def snapshot(self) -> Snapshot:
         """The posterior, at the modules' current values."""
@@ -98,7 +105,8 @@ class Parts:
                 f"`likelihood` has {noise.shape[-1]} noise variances, but there are "
                 f"{self.values.shape[-1]} nodes. Give one for each."
             )
-        return Snapshot(self.prior(), self.make_solver(), self.values, noise).checked()
+        prior = self.prior()
+        return Snapshot(prior, self.make_solver(prior.covariance), self.values, noise).checked()
 
     def at(self, raw: Mapping[int, Tensor]) -> "Parts":
         """The same parts, with other values for the parameters of these `id`s."""
@@ -129,7 +137,7 @@ class Parts:
 
     def samples_at_once(self, solver: Solver) -> int:
         """How large a batch of samples suits the device."""
-        return 8 * working_set(self.nodes.device) // solver.entries(self._kind)
+        return solver.batch_size(self._kind)
 
     @cached_property
     def _kind(self) -> Covariance:

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from scipy.linalg import solve_banded
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gpytorch_bq.integrals.covariance import Covariance
 from gpytorch_bq.integrals.gram import gram_diagonal
@@ -17,7 +19,7 @@ from gpytorch_bq.numerics.scales import spread_of
 from gpytorch_bq.posterior import IntegralPosterior, Integrals, Monomials, Prior, Snapshot
 from gpytorch_bq.posterior.prior import weak_scale_prior
 from gpytorch_bq.posterior.snapshot import EPSILON
-from gpytorch_bq.solvers import DenseSolver
+from gpytorch_bq.solvers import make_solver
 
 __all__ = [
     "Rule",
@@ -71,8 +73,11 @@ class Rule:
         )
         assert self._prior.trend is not None
         free_count = len(x) - self._prior.trend.means(Points(x)).shape[-1]
+        exact = x.new_zeros(1)
         prior = self._prior.replace(scale=weak_scale_prior(free_count, float(typical)))
-        snapshot = Snapshot(prior, DenseSolver(x), values, x.new_zeros(1)).checked()
+        snapshot = Snapshot(
+            prior, make_solver("auto", x, prior.covariance, exact), values, exact
+        ).checked()
         mean = (self.weights @ values).expand(len(self._variances), 1)
         # The scale was learned through the jitter, so the data say nothing of smaller errors.
         floor = JITTER * prior_variances @ self.weights.square()
@@ -132,8 +137,9 @@ def _interval(given: Any, default: Measure) -> Measure:
 
 
 def _weights_and_variance(prior: Prior, x: Tensor, measure: Measure) -> tuple[Tensor, Tensor]:
-    # Jitter would smooth, where these rules interpolate.
-    solver = DenseSolver(x, jitter=EPSILON / 4)
+    # Jitter smooths, where these rules interpolate. But many nodes need it, or round-off decides.
+    jitter = EPSILON / 4 if len(x) <= _MAX_POLYNOMIAL_NODES else JITTER
+    solver = make_solver("auto", x, prior.covariance, x.new_zeros(1), jitter=jitter)
     snapshot = Snapshot(prior, solver, x.new_zeros(len(x)), x.new_zeros(1)).checked()
     integral = snapshot.project(Integrals.against([measure]))
     return snapshot.rule(integral)[0][0], snapshot.variance(integral)
@@ -150,7 +156,28 @@ def _spline_rule(order: int, nodes: Any, given: Any) -> Rule:
     # The trend makes the origin irrelevant, and the center keeps the matrix best conditioned.
     kernel: Covariance = IntegratedWiener(span.center[None], order)
     prior = Prior(kernel, trend=Monomials(monomials(1, order), (span.center, span.width)))
-    return Rule(x[:, 0], *_weights_and_variance(prior, x, measure), prior)
+    if given is not None:
+        return Rule(x[:, 0], *_weights_and_variance(prior, x, measure), prior)
+    ordered, ranks = x[:, 0].sort()
+    weights, variance = _by_differences(order, ordered.diff())
+    return Rule(x[:, 0], weights[ranks.argsort()], variance[None], prior)
+
+
+def _by_differences(order: int, gaps: Tensor) -> tuple[Tensor, Tensor]:
+    """The same posterior over the nodes' span, in the banded form of Reinsch (1967).
+
+    The trapezoid rule's error is conditioned on the changes of slope. Their covariance is
+    tridiagonal and well conditioned, however many and uneven the nodes are.
+    """
+    weights = (pad(gaps, (1, 0)) + pad(gaps, (0, 1))) / 2
+    variance = gaps.pow(2 * order + 3).sum() / (12, 120)[order]
+    if order == 0 or len(gaps) == 1:
+        return weights, variance
+    bands = torch.stack([gaps[:-1] / 6, (gaps[:-1] + gaps[1:]) / 3, gaps[1:] / 6])
+    cross = (gaps[:-1] ** 3 + gaps[1:] ** 3) / -24
+    system = (part.detach().cpu().numpy() for part in (bands, cross))
+    fit = gaps.new_tensor(solve_banded((1, 1), *system))
+    return weights + pad(pad(fit, (1, 1)).diff() / gaps, (1, 1)).diff(), variance - cross @ fit
 
 
 def _polynomial_rule(count: int, measure: Measure, nodes: Tensor | None = None) -> Rule:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,10 +14,16 @@ JITTER = 1e-13
 """The first jitter tried, as a share of each diagonal entry. Less gives negative variances."""
 
 
-def _with_jitter(diagonal: Tensor, jitter: Tensor) -> Tensor:
+MAX_JITTER = 1e-7
+
+
+def jitter_unit(diagonal: Tensor) -> Tensor:
     """A zero on the diagonal, as Brownian motion has at its origin, borrows the others' scale."""
-    typical = diagonal.mean(-1, keepdim=True).clamp_min(1e-200)
-    return torch.addcmul(diagonal, jitter[..., None], diagonal.where(diagonal != 0, typical))
+    return diagonal.where(diagonal != 0, diagonal.mean(-1, keepdim=True).clamp_min(1e-200))
+
+
+def _with_jitter(diagonal: Tensor, jitter: Tensor) -> Tensor:
+    return torch.addcmul(diagonal, jitter[..., None], jitter_unit(diagonal))
 
 
 @dataclass(frozen=True)
@@ -41,8 +47,8 @@ class Cholesky(TensorTree):
         build: Callable[[], Tensor],
         noise: Tensor | float = 0.0,
         least: float = JITTER,
-        most: float = 1e-7,
-    ) -> "Cholesky":
+        most: float = MAX_JITTER,
+    ) -> Self:
         """Factorize in place, raising each matrix's jitter tenfold until it works.
 
         Args:

@@ -50,22 +50,26 @@ def tiled(
     inputs: Tree,
     tiles: Sequence[Tile],
     shape: tuple[int, ...],
+    known: Tensor | None = None,
 ) -> Tensor:
     """Add up `compute(inputs, tile)` in an array of zeros that ends in `shape`.
 
     Each result goes to its tile's rows and columns, or to its rows if `shape` has one axis.
-    Gradients reach the tensors of `inputs`, by computing each tile again.
+    Gradients reach the tensors of `inputs`, by computing each tile again. A result that is
+    `known` by a quicker way is not computed, and only gains those gradients.
     """
-    return _Tiled.apply(compute, inputs, tiles, shape, *inputs.tensors())
+    return _Tiled.apply(compute, inputs, tiles, shape, [known], *inputs.tensors())
 
 
 class _Tiled(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, compute: Any, inputs: Any, tiles: Any, shape: Any, *tensors: Tensor
+        ctx: Any, compute: Any, inputs: Any, tiles: Any, shape: Any, known: Any, *tensors: Tensor
     ) -> Tensor:
         ctx.recipe = compute, inputs, tiles, len(shape)
         ctx.save_for_backward(*tensors)
+        if known[0] is not None:
+            return known[0].detach()
         result = compute(inputs, tiles[0])
         total = result.new_zeros(result.shape[: -len(shape)] + shape)
         for i, tile in enumerate(tiles):
@@ -76,12 +80,10 @@ class _Tiled(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         compute, inputs, tiles, rank = ctx.recipe
-        needs = zip(ctx.saved_tensors, ctx.needs_input_grad[4:], strict=True)
-        leaves = [tensor.detach().requires_grad_(needed) for tensor, needed in needs]
-        remaining = iter(leaves)
-        inputs = inputs.map(lambda _: next(remaining))
+        _ = ctx.saved_tensors  # Raises if any has been changed in place.
+        inputs, leaves = inputs.with_leaves(ctx.needs_input_grad[5:])
         with torch.enable_grad():
             for tile in tiles:
                 if (result := compute(inputs, tile)).requires_grad:
                     result.backward(grad[..., *tile[:rank]])
-        return None, None, None, None, *(leaf.grad for leaf in leaves)
+        return None, None, None, None, None, *(leaf.grad for leaf in leaves)

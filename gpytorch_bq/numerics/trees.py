@@ -1,6 +1,6 @@
 """Immutable objects whose tensors can be moved, detached or indexed together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from torch import Tensor
@@ -34,6 +34,13 @@ class TensorTree:
 
         self.map(collect)
         return found
+
+    def with_leaves(self, needed: Sequence[bool]) -> tuple[Self, list[Tensor]]:
+        """A copy whose `tensors` start a new graph, and those. The `needed` get gradients."""
+        pairs = zip(self.tensors(), needed, strict=True)
+        leaves = [tensor.detach().requires_grad_(need) for tensor, need in pairs]
+        remaining = iter(leaves)
+        return self.map(lambda _: next(remaining)), leaves
 
     def to(self, device: Device) -> Self:
         """A copy on another device."""

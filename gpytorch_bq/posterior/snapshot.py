@@ -10,16 +10,17 @@ u_a = R⁻ᵀ h_a − Qᵀ W k_a, the mean gains u_aᵀ Qᵀ r and the covarianc
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from gpytorch_bq.integrals.gram import gram_times
-from gpytorch_bq.numerics.tiling import working_set
+from gpytorch_bq.numerics.tiling import Tile, spans, tiled, working_set
 from gpytorch_bq.numerics.trees import TensorTree
-from gpytorch_bq.posterior.functionals import Evaluations, Functional, prior_mean
+from gpytorch_bq.posterior.functionals import Evaluations, Functional, Integrals, prior_mean
 from gpytorch_bq.posterior.prior import Prior
-from gpytorch_bq.solvers import Solver
+from gpytorch_bq.solvers.base import Correction, Solver
 
 EPSILON = 2.0**-52
 ROUND_OFF = 8 * EPSILON
@@ -35,12 +36,14 @@ class Projection(TensorTree):
         mean: `(*batch, m)`: their posterior means.
         whitened: `(*batch, n, m)`: W k_a.
         trend: `(*batch, p, m)`: u_a, or None without a trend.
+        correction: What the solver adds to the covariance.
     """
 
     functional: Functional
     mean: Tensor
     whitened: Tensor
     trend: Tensor | None
+    correction: Correction | None
 
 
 class Snapshot(TensorTree):
@@ -79,7 +82,7 @@ class Snapshot(TensorTree):
         q, self.r = _thin_qr(whitened[..., 1:])
         self.trend_fit = q.mT @ whitened[..., :1]
         self.misfit = (whitened[..., :1] - q @ self.trend_fit).square().sum((-2, -1))
-        self.q = q[..., : values.shape[-1], :]
+        self.q = q[..., : self.residual.shape[-2], :]
 
     @property
     def logdet(self) -> Tensor:
@@ -124,38 +127,82 @@ class Snapshot(TensorTree):
 
     def project(self, functional: Functional) -> Projection:
         """Condition some functionals on the data."""
-        whitened = self.whitening.whiten(functional.with_points(self.prior.covariance, self.nodes))
-        mean = prior_mean(self.prior, functional) + (self.residual.mT @ whitened).squeeze(-2)
+        with_points = partial(functional.with_points, self.prior.covariance)
+        whitened, correction = self.whitening.project(with_points, self.nodes)
+        mean, trend = self._mean(functional, self._directions.mT @ whitened)
+        return Projection(functional, mean, whitened, trend, correction)
+
+    @property
+    def _directions(self) -> Tensor:
+        """r beside Q: all that a functional's mean needs the overlap of W k_a with."""
+        return self.residual if self.prior.trend is None else _side_by_side(self.residual, self.q)
+
+    def _mean(self, functional: Functional, overlaps: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The posterior mean, and u_a."""
+        mean = prior_mean(self.prior, functional) + overlaps[..., 0, :]
         if self.prior.trend is None:
-            return Projection(functional, mean, whitened, None)
+            return mean, None
         basis = functional.of_basis(self.prior.trend).mT
-        trend = torch.linalg.solve_triangular(self.r.mT, basis, upper=False) - self.q.mT @ whitened
-        mean = mean + (self.trend_fit.mT @ trend + self.level * basis[..., :1, :]).squeeze(-2)
-        return Projection(functional, mean, whitened, trend)
+        trend = torch.linalg.solve_triangular(self.r.mT, basis, upper=False) - overlaps[..., 1:, :]
+        return mean + (self.trend_fit.mT @ trend + self.level * basis[..., :1, :])[..., 0, :], trend
 
     def _floor(self, prior_variance: Tensor, mean: Tensor) -> Tensor:
         of_mean = (EPSILON * mean.detach()).square()
         if self.prior.scale is not None:
             of_mean = of_mean / self.scale.detach()[..., None]
-        return (ROUND_OFF * prior_variance).maximum(of_mean + 1e-300)
+        # Among very many exact values most say only that the jitter is too large. That lowers a
+        # fitted scale, but not the error that the jitter leaves.
+        share = ROUND_OFF * min(max(self.values.shape[-1] / 1000, 1), 500)
+        return (share * prior_variance).maximum(of_mean + 1e-300)
 
     def variance(self, a: Projection) -> Tensor:
         """`(*batch, m)`: the posterior variances, positive and no smaller than their round-off."""
+        if (accurate := self._accurate_variance(a)) is not None:
+            return accurate
         prior = a.functional.variance(self.prior.covariance)
-        variance = prior - a.whitened.square().sum(-2)
-        if a.trend is not None:
-            variance = variance + a.trend.square().sum(-2)
+        variance = prior - a.whitened.square().sum(-2) + _squares(a.trend)
+        if a.correction is not None:
+            variance = variance + (a.correction[0] * a.correction[1]).sum(-2)
         return variance.maximum(self._floor(prior, a.mean))
+
+    def _accurate_variance(self, a: Projection) -> Tensor | None:
+        """That of one integral, if the solver has it without cancellation."""
+        if not isinstance(a.functional, Integrals) or len(a.functional.measures) > 1:
+            return None
+        if (average := self.whitening.average_variance(a.functional.measures[0])) is None:
+            return None
+        variance = average[..., None] * a.functional.masses.square() + _squares(a.trend)
+        return variance.maximum(self._floor(0 * variance, 4 * a.mean))
 
     def marginals(self, points: Evaluations) -> tuple[Tensor, Tensor]:
         """`(*batch, m)` each: means and variances at any number of points, in bounded memory."""
+        count, job = points.x.shape[-2], _Marginals(self, points.x)
         step = 64 * working_set(self.nodes.device) // self.residual.numel()
-        pieces = (self.project(Evaluations(x)) for x in points.x.split(max(step, 64), -2))
-        means, variances = zip(*((a.mean, self.variance(a)) for a in pieces), strict=True)
-        return torch.cat(means, -1), torch.cat(variances, -1)
+        tiles = [(span, span) for span in spans(count, max(step, min(64, 8 * step)))]
+        known = self._quick_marginals(points) if points.x.ndim == 2 else None
+        if known is None and len(tiles) < 2:
+            both = job.part((slice(None), slice(None)))
+        else:
+            both = tiled(_Marginals.part, job, tiles, (count,), known)
+        return both[0], both[1]
+
+    @torch.no_grad()
+    def _quick_marginals(self, points: Evaluations) -> Tensor | None:
+        found = self.whitening.at_points(
+            points.x, lambda: self.whitening.whiten_transposed(self._directions)
+        )
+        if found is None:
+            return None
+        mean, trend = self._mean(points, found[0].mT)
+        floor = self._floor(points.variance(self.prior.covariance), mean)
+        return torch.stack(
+            torch.broadcast_tensors(mean, (found[1] + _squares(trend)).maximum(floor))
+        )
 
     def covariance(self, a: Projection) -> Tensor:
         """`(*batch, m, m)`: the posterior covariance, with `variance` on its diagonal."""
+        if (accurate := self._accurate_variance(a)) is not None:
+            return accurate[..., None]
         prior = a.functional.covariance(self.prior.covariance)
         covariance = prior - _explained(a, a)
         floor = self._floor(prior.diagonal(dim1=-2, dim2=-1), a.mean)
@@ -186,7 +233,7 @@ class Snapshot(TensorTree):
         return (rows.mT @ self.residual)[..., 0] / precision, self.scale[..., None] / precision
 
     def mean_at(self, x: Tensor) -> Tensor:
-        """`(m,)`: the posterior mean at very many points, in O(n) each. It takes no batch axes."""
+        """`(m,)`: the mean at very many points, in O(n) each. For dense snapshots, unbatched."""
         mean, residual = prior_mean(self.prior, Evaluations(x)), self.residual
         if self.prior.trend is not None:
             residual = residual - self.q @ self.trend_fit
@@ -214,6 +261,16 @@ class Snapshot(TensorTree):
         return self
 
 
+@dataclass(frozen=True)
+class _Marginals(TensorTree):
+    snapshot: Snapshot
+    x: Tensor
+
+    def part(self, tile: Tile) -> Tensor:
+        values = self.snapshot.project(Evaluations(self.x[..., tile[0], :]))
+        return torch.stack(torch.broadcast_tensors(values.mean, self.snapshot.variance(values)))
+
+
 def _side_by_side(first: Tensor, second: Tensor) -> Tensor:
     rows = torch.broadcast_tensors(first[..., 0], second[..., 0])[0].shape
     return torch.cat([first.expand(*rows, -1), second.expand(*rows, -1)], -1)
@@ -230,6 +287,20 @@ def _thin_qr(columns: Tensor) -> tuple[Tensor, Tensor]:
     return torch.linalg.qr(columns)
 
 
+def _squares(root: Tensor | None) -> Tensor | float:
+    return 0.0 if root is None else root.square().sum(-2)
+
+
+def _inner(first: Tensor, second: Tensor) -> Tensor:
+    if first.shape[-1] == second.shape[-1] == 1:  # `sum` rounds far less than a long dot product.
+        return (first * second).sum(-2, keepdim=True)
+    return first.mT @ second
+
+
 def _explained(a: Projection, b: Projection) -> Tensor:
-    explained = a.whitened.mT @ b.whitened
-    return explained if a.trend is None or b.trend is None else explained - a.trend.mT @ b.trend
+    explained = _inner(a.whitened, b.whitened)
+    if a.trend is not None and b.trend is not None:
+        explained = explained - a.trend.mT @ b.trend
+    if a.correction is not None and b.correction is not None:
+        explained = explained - _inner(a.correction[0], b.correction[1])
+    return explained

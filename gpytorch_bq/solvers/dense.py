@@ -5,10 +5,12 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from gpytorch_bq.integrals.covariance import Covariance
+from gpytorch_bq.integrals.covariance import Covariance, batch_size
 from gpytorch_bq.integrals.gram import lower_gram
 from gpytorch_bq.integrals.pairs import ListedPairs
 from gpytorch_bq.numerics.cholesky import JITTER, Cholesky
+from gpytorch_bq.numerics.memory import check_memory
+from gpytorch_bq.solvers.base import Solver, Whitening
 
 _MAX_KEPT_LAGS = 2**19
 """Beyond this many numbers, kept differences no longer fit the cache and tiles are faster."""
@@ -22,7 +24,26 @@ def lag_resolution(nodes: Tensor) -> Tensor:
     return 2.0**-50 * nodes.detach().abs().amax(-2)
 
 
-class DenseSolver:
+def check_dense(nodes: Tensor, matrices: int) -> None:
+    """Refuse so many matrices on these nodes, if they cannot fit."""
+    count, dim = nodes.shape[-2:]
+    exact = (
+        '"kalman" takes Matérn and Wiener kernels and their sums'
+        if dim == 1
+        else '"kronecker" takes separable kernels on a full grid'
+    )
+    way_out = (
+        f'Of the other values of `solver`, {exact}, "lattice" takes a `LatticeKernel` on '
+        '`designs.lattice`, and "inducing" approximates any kernel on any nodes.'
+    )
+    check_memory(matrices * count**2, nodes.device, f"A dense solve on {count:,} nodes", way_out)
+
+
+class DenseFactor(Cholesky, Whitening):
+    """W = L⁻¹."""
+
+
+class DenseSolver(Solver):
     """Works with any covariance, in O(n³) time.
 
     Args:
@@ -36,14 +57,13 @@ class DenseSolver:
         self._keeps_lags = reuse and nodes.numel() * nodes.shape[-2] // 2 <= _MAX_KEPT_LAGS
 
     def entries(self, covariance: Covariance) -> int:
-        """About how many numbers it holds for each member of a batch."""
         return self.nodes.shape[-2] ** 2
 
-    def factorize(self, covariance: Covariance, noise: Tensor) -> Cholesky:
-        """The whitening map, for noise variances of shape `(*batch, n or 1)`."""
+    def factorize(self, covariance: Covariance, noise: Tensor) -> DenseFactor:
         if self._keeps_lags:
-            return Cholesky.of(partial(self._from_layout, covariance), noise, self._jitter)
-        return Cholesky.of(partial(lower_gram, covariance, self.nodes), noise, self._jitter)
+            return DenseFactor.of(partial(self._from_layout, covariance), noise, self._jitter)
+        check_dense(self.nodes, batch_size(covariance, self.nodes, noise[..., None]))
+        return DenseFactor.of(partial(lower_gram, covariance, self.nodes), noise, self._jitter)
 
     def _from_layout(self, covariance: Covariance) -> Tensor:
         pairs, entries = self._lag_table if covariance.stationary else self._triangle

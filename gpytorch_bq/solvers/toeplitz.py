@@ -9,7 +9,7 @@ from torch import Tensor
 from gpytorch_bq.integrals.covariance import Covariance
 from gpytorch_bq.integrals.pairs import AllPairs
 from gpytorch_bq.numerics.cholesky import JITTER, Cholesky
-from gpytorch_bq.solvers.base import Whitening
+from gpytorch_bq.solvers.base import Solver, Whitening
 from gpytorch_bq.solvers.dense import DenseSolver, lag_resolution
 
 _MIN_WORK = 2**17
@@ -29,18 +29,18 @@ def is_regular(nodes: Tensor) -> bool:
     )
 
 
-class ToeplitzSolver:
+class ToeplitzSolver(Solver):
     """For batches of covariances that need no gradient. It hands anything else to the dense one."""
 
     def __init__(self, nodes: Tensor) -> None:
         self.nodes = nodes
-        self._first_column, self._dense = AllPairs(nodes, nodes[:1]), DenseSolver(nodes, reuse=True)
+        self._first_column, self.dense = AllPairs(nodes, nodes[:1]), DenseSolver(nodes, reuse=True)
 
     def entries(self, covariance: Covariance) -> int:
-        return 16 * len(self.nodes) if covariance.stationary else self._dense.entries(covariance)
+        return 16 * len(self.nodes) if covariance.stationary else self.dense.entries(covariance)
 
     def factorize(self, covariance: Covariance, noise: Tensor) -> Whitening:
-        dense = partial(self._dense.factorize, covariance, noise)
+        dense = partial(self.dense.factorize, covariance, noise)
         if not covariance.stationary or noise.shape[-1] > 1:
             return dense()
         column, noise = torch.broadcast_tensors(covariance.evaluate(self._first_column), noise)
@@ -51,7 +51,7 @@ class ToeplitzSolver:
         return _Schur(torch.cat([diagonal, column[:, 1:]], -1), dense)
 
 
-class _Schur:
+class _Schur(Whitening):
     """The inverse Cholesky factor of Toeplitz matrices with first columns `(batch, n)`.
 
     The recursion whitens a few columns as it goes, and never holds the factor. Whatever else is
@@ -67,7 +67,7 @@ class _Schur:
         return self._make_dense()
 
     @property
-    def failed(self) -> Tensor:
+    def failed(self) -> Tensor:  # type: ignore[override]
         return self._dense.failed if self._logdet is None else self._logdet.isnan()
 
     @property

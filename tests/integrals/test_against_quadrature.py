@@ -35,6 +35,9 @@ def mixture(d, cls):
 GENERAL = {
     "RBF": lambda d: with_lengthscales(ours.RBFKernel, d),
     "SpectralMixture": lambda d: mixture(d, ours.SpectralMixtureKernel),
+    "WeightedMatern": lambda d: make(
+        with_lengthscales(ours.WeightedMaternKernel, d, nu=1.5), weights=[2, 0.3][:d]
+    ),
     "stock RBF": lambda d: make(stock.RBFKernel(), lengthscale=0.8),
     "stock Matern 1/2": lambda d: with_lengthscales(stock.MaternKernel, d, nu=0.5),
     "stock Matern 3/2": lambda d: with_lengthscales(stock.MaternKernel, d, nu=1.5),
@@ -62,9 +65,6 @@ SEPARABLE = {
     "Matern 1/2": lambda d: with_lengthscales(ours.MaternKernel, d, nu=0.5),
     "Matern 3/2": lambda d: with_lengthscales(ours.MaternKernel, d, nu=1.5),
     "Matern 5/2": lambda d: with_lengthscales(ours.MaternKernel, d, nu=2.5),
-    "WeightedMatern": lambda d: make(
-        with_lengthscales(ours.WeightedMaternKernel, d, nu=1.5), weights=[2, 0.3][:d]
-    ),
     "Wendland 0": lambda d: make(ours.WendlandKernel(0), lengthscale=RADIUS),
     "Wendland 3": lambda d: make(ours.WendlandKernel(3), lengthscale=RADIUS),
     "Brownian": lambda d: ours.BrownianKernel(),
@@ -73,6 +73,13 @@ SEPARABLE = {
 }
 ONE_DIMENSIONAL = {
     "stock Cosine": lambda d: make(stock.CosineKernel(), period_length=0.6),
+    **{
+        f"Matern {nu} × Cosine": lambda d, nu=nu: (
+            make(ours.MaternKernel(nu), lengthscale=0.8)
+            * make(stock.CosineKernel(), period_length=0.6)
+        )
+        for nu in (0.5, 2.5)
+    },
     "RQ × Periodic": lambda d: make(stock.RQKernel(), alpha=30) * periodic(d),
     **{
         f"stock PiecewisePolynomial {q}": lambda d, q=q: make(

@@ -81,7 +81,7 @@ def test_hooks_come_before_the_formula_and_may_call_it():
         (stock.CosineKernel(), SQUARE),
         (stock.PiecewisePolynomialKernel(), SQUARE),
         (bq.kernels.MaternKernel(), CORRELATED),
-        (bq.kernels.MaternKernel() * stock.RBFKernel(), UNIT),
+        (bq.kernels.WendlandKernel() * stock.RBFKernel(), UNIT),
         (stock.LinearKernel() * stock.RQKernel(), UNIT),
         (stock.PeriodicKernel(), CORRELATED),
         (stock.PolynomialKernel(30), CORRELATED),

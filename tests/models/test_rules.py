@@ -23,8 +23,18 @@ def test_spline_rules(count, start, width):
     assert_close(weights, spline.integrate(x[0], x[-1]), atol=1e-10 * width)
 
 
+@pytest.mark.parametrize("rule", [bq.rules.trapezoid, bq.rules.cubic_spline])
+def test_the_banded_form_is_the_same_posterior(rule):
+    x = uneven(15)
+    banded, general = rule(x), rule(x, bq.Box(x[0], x[-1]))
+    assert_close(banded.weights, general.weights, atol=1e-10)
+    assert_close(banded.variance, general.variance, 1e-6)
+
+
 def test_spline_rules_on_many_nodes():
     x = uneven(1000)
+    cardinal = interpolate.CubicSpline(x, np.eye(1000), bc_type="natural")
+    assert_close(bq.rules.cubic_spline(x).weights, cardinal.integrate(x[0], x[-1]), atol=1e-13)
     spline = interpolate.CubicSpline(x, np.exp(x), bc_type="natural")
     assert_close(bq.rules.cubic_spline(x).posterior(np.exp(x)).mean, spline.integrate(x[0], x[-1]))
     assert_close(bq.rules.trapezoid(x).posterior(np.exp(x)).mean, integrate.trapezoid(np.exp(x), x))

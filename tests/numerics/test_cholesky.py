@@ -3,7 +3,7 @@ import torch
 
 from gpytorch_bq.integrals.decompose import decompose
 from gpytorch_bq.numerics.cholesky import Cholesky
-from gpytorch_bq.solvers import make_solver
+from gpytorch_bq.solvers import DenseSolver
 from tests.helpers import assert_close, spectral, tensor
 
 
@@ -24,7 +24,7 @@ def test_the_dense_solver_against_a_plain_solve(count, reuse):
         torch.rand(count, 2).double(),
     )
     columns, noise = torch.randn(3, count, 2).double(), torch.rand(count).double() + 0.1
-    factor = make_solver("dense", x, reuse=reuse).factorize(decompose(kernel, 2), noise)
+    factor = DenseSolver(x, reuse=reuse).factorize(decompose(kernel, 2), noise)
     matrix = kernel(x).to_dense() + noise.diag()
     found = factor.whiten_transposed(factor.whiten(columns)), factor.logdet
     expected = torch.linalg.solve(matrix, columns), matrix.logdet()

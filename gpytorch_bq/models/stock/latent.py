@@ -22,7 +22,7 @@ from gpytorch_bq.models.stock.outputs import Outputs
 from gpytorch_bq.numerics.cholesky import covariance_root
 from gpytorch_bq.posterior import Evaluations, IntegralPosterior, Integrals, Prior, Snapshot
 from gpytorch_bq.posterior.functionals import prior_mean
-from gpytorch_bq.solvers import make_solver
+from gpytorch_bq.solvers import DenseSolver, make_solver
 
 Part = TypeVar("Part", Mean, Kernel)
 
@@ -54,6 +54,11 @@ def training_set(model: Module) -> tuple[Tensor, Tensor, Tensor]:
     zeros = torch.zeros_like(values)
     noisy = model.likelihood(MultivariateNormal(zeros, DiagLinearOperator(zeros)), [nodes])
     return nodes, values, noisy.lazy_covariance_matrix.diagonal().double()
+
+
+def _shared(noise: Tensor) -> Tensor:
+    """One variance for all nodes, if it is that, as some solvers need."""
+    return noise[..., :1] if (noise == noise[..., :1]).all() else noise
 
 
 class Latent(ABC):
@@ -93,8 +98,9 @@ class ExactLatent(Latent):
         if type(self.kernel).forward is InducingPointKernel.forward:
             outputs = self._collapsed(integrals)
         else:
-            solver = make_solver("auto", self.nodes)
-            snapshot = Snapshot(self._prior(self.kernel), solver, self.values, self.noise).checked()
+            prior = self._prior(self.kernel)
+            solver = make_solver("auto", self.nodes, prior.covariance, _shared(self.noise))
+            snapshot = Snapshot(prior, solver, self.values, _shared(self.noise)).checked()
             outputs = Outputs.of(IntegralPosterior.of(snapshot, integrals, joint=True))
         return outputs.mixed() if getattr(self.model, "_num_outputs", 1) > 1 else outputs
 
@@ -166,9 +172,7 @@ def _through_inducing_values(
 
     `jitter` is a variational model's. None says that the inducing values fix the whole function.
     """
-    snapshot = Snapshot(
-        prior, make_solver("dense", points), values, values.new_tensor([jitter or 0])
-    )
+    snapshot = Snapshot(prior, DenseSolver(points), values, values.new_tensor([jitter or 0]))
     projection = snapshot.checked().project(integrals)
     carried = projection.whitened.mT @ snapshot.whitening.whiten(spread)
     covariance = carried @ carried.mT
@@ -211,7 +215,7 @@ class MultiTaskLatent(Latent):
         nodes = torch.cat(self.model._split_inputs(self.nodes), -1)
         residual = self.values - self.model.forward(self.nodes).mean
         prior = Prior(decompose(self.kernel, dim))
-        snapshot = Snapshot(prior, make_solver("auto", nodes), residual, self.noise).checked()
+        snapshot = Snapshot(prior, DenseSolver(nodes), residual, self.noise).checked()
         posterior = IntegralPosterior.of(snapshot, Integrals(tuple(placed), masses), joint=True)
         loc = posterior.loc + torch.cat(torch.broadcast_tensors(*levels), -1)
         return Outputs.of(posterior.replace(loc=loc), len(tasks))

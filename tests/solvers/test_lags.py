@@ -5,7 +5,7 @@ import torch
 
 import gpytorch_bq as bq
 from gpytorch_bq.integrals.decompose import decompose
-from gpytorch_bq.solvers import DenseSolver, ToeplitzSolver, make_solver
+from gpytorch_bq.solvers import DenseSolver, ToeplitzSolver, for_any_kernel
 from tests.helpers import assert_close
 
 STEPS = torch.arange(90, dtype=torch.float64)[:, None]
@@ -27,7 +27,7 @@ def test_against_the_dense_solver(name):
     for parameter in kernel.parameters():
         parameter.normal_(-1, 1)
     covariance, noise = decompose(kernel, x.shape[1]), torch.logspace(-4, 0, 40).double()[:, None]
-    solver, columns = make_solver("auto", x, reuse=True), torch.randn(len(x), 2).double()
+    solver, columns = for_any_kernel(x), torch.randn(len(x), 2).double()
     assert type(solver) is cls
     found, expected = (s.factorize(covariance, noise) for s in (solver, DenseSolver(x)))
     assert_close(found.whiten(columns), expected.whiten(columns), atol=1e-5)
