@@ -103,7 +103,7 @@ def references(seeds):
             special.ndtri,
             problem.dim,
             nlive=4000,
-            sample="unif",
+            sample="unif" if problem.dim < 5 else "rslice",
             rstate=rng,
         )
         sampler.run_nested(dlogz=0.01, print_progress=False)
@@ -115,7 +115,9 @@ def main():
     parts = {part.__name__: part for part in (accuracy, methods, peer, references)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--first-seed", type=int, default=100, help="0 to 15 were used in tuning")
+    parser.add_argument(
+        "--first-seed", type=int, default=200, help="those below 200 were seen in tuning"
+    )
     parser.add_argument("--draws", type=int, default=20)
     args = parser.parse_args()
     warnings.simplefilter("ignore")

@@ -114,7 +114,8 @@ class Logarithmic(Strategy):
     def stride(self, count: int, shortfall: float) -> int:
         growth = max(math.ceil(count * 0.17), self.domain.dim + 2)
         if self._precise and self._scouts_missing:
-            return max(growth, self._scouts_missing + len(self._search.leads))
+            # Scouts alone would leave the model untested where its mass is.
+            return growth + self._scouts_missing
         if self._precise and self._search.doubt:
             return max(len(self._search.leads), growth // 3)
         return growth
@@ -128,10 +129,13 @@ class Logarithmic(Strategy):
         chosen = [self._aimed.add(taken.add(leads[taken.fresh(leads)[:count]]))]
         # Scouts follow the measure to the end, in search of other peaks.
         left, share = count - len(chosen[0]), 0.0 if self._precise and self._search.doubt else 0.1
-        if self._scouts_missing > len(unseen):
-            share = 1.0 if self._precise else 0.3
+        missing = self._scouts_missing - len(unseen)
+        if missing > 0 and self._search.doubt <= 1:
+            share = 0.3
         # Rounding the running total keeps the share in batches of any size.
         scouts = round(share * (len(taken) + left)) - round(share * len(taken))
+        if missing > 0 and self._precise:
+            scouts = min(missing, left)
         chosen.append(self._supply.take(scouts, taken))
         pool = to_points(self.domain, self.integral.pool)
         fresh = taken.fresh(pool)
