@@ -36,6 +36,7 @@ from gpytorch_bq.models.model import BQModel
 from gpytorch_bq.models.stock import integral_posterior
 from gpytorch_bq.models.warped.model import WarpedModel
 from gpytorch_bq.posterior import IntegralPosterior
+from gpytorch_bq.storage import load, save
 
 __all__ = [
     "BQModel",
@@ -69,8 +70,10 @@ __all__ = [
     "integrate_once",
     "integrate_twice",
     "kernels",
+    "load",
     "marginalize",
     "rules",
+    "save",
 ]
 
 

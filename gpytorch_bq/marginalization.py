@@ -12,13 +12,15 @@ import numpy as np
 import torch
 from gpytorch.models import ExactGP
 
-from gpytorch_bq.models.marginalized import MarginalizedModel, systematic_resample
+from gpytorch_bq.measures import Measure
+from gpytorch_bq.models.marginalized import MarginalizedModel
 from gpytorch_bq.models.member import Member
 from gpytorch_bq.models.stock.conversion import as_bq_model
 from gpytorch_bq.nested.run import Settings
 from gpytorch_bq.nested.runs import merged, run_all
 from gpytorch_bq.nested.target import HyperparameterTarget
 from gpytorch_bq.numerics.inputs import as_count
+from gpytorch_bq.numerics.sampling import systematic_resample
 from gpytorch_bq.numerics.scales import spread_of
 
 
@@ -118,8 +120,16 @@ def _check_same_data(targets: list[HyperparameterTarget]) -> None:
     first, *others = (target.parts for target in targets)
     for other in others:
         same_data = other.nodes.equal(first.nodes) and other.values.equal(first.values)
-        if not same_data or repr(other.measure) != repr(first.measure):
+        if not same_data or not _same_measure(first.measure, other.measure):
             raise ValueError("Models are compared by evidence only on the same data and measure.")
+
+
+def _same_measure(first: Any, second: Any) -> bool:
+    if repr(first) != repr(second):
+        return False
+    return not isinstance(first, Measure) or all(
+        map(torch.equal, first.tensors(), second.tensors())
+    )
 
 
 def _by_evidence(marginals: list[Any]) -> MarginalizedModel:

@@ -75,10 +75,8 @@ class _Plain(Target):
 
 class _Warped(Target):
     def __init__(self, model: WarpedModel, measure: Any) -> None:
-        self._model, self._warping = (
-            WarpedModel.of(model.warping, model.measure, model.log),
-            model.warping,
-        )
+        self._warping = model.warping
+        self._model = WarpedModel.of(model.warping, model.measure, model.log)
         self._measure = model.against(measure)
         integral = WarpedIntegral.of(self._warping, self._measure)
         slopes = integral.pool_log_weights + integral.moments.spreads[0].log_slope

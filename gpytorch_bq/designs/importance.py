@@ -13,6 +13,7 @@ from gpytorch_bq.designs.random import SobolStream
 from gpytorch_bq.measures import Measure
 from gpytorch_bq.measures.base import choose, normal_quantile
 from gpytorch_bq.numerics.cholesky import covariance_root
+from gpytorch_bq.numerics.sampling import systematic_resample
 from gpytorch_bq.numerics.trees import TensorTree
 
 REPLICATES = 8
@@ -64,7 +65,7 @@ class Normals(TensorTree):
         weights = log_weights.minimum(clip.maximum(log_weights.max() - 1e30)).softmax(0)
         size = 1 / float(weights.square().sum())
         count = min(max(int(size / (self.dim + 2) ** 2), 1), 12)
-        seeds = choose((torch.arange(count).to(x) + 0.5) / count, weights)[0]
+        seeds = systematic_resample(weights, count)
         roots = self.roots[self.log_terms(x[seeds]).argmax(0)]
         fit = Normals(x.new_full((count,), 1 / count), x[seeds], roots)
         for _ in range(4):

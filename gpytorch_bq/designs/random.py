@@ -31,11 +31,9 @@ class SobolStream:
 
     def take(self, count: int) -> Tensor:
         """`(count, dim)`: the next points, on the CPU."""
+        first = not self._engine.num_generated
         with torch.device("cpu"):
-            first, points = (
-                not self._engine.num_generated,
-                self._engine.draw(count, dtype=torch.float64),
-            )
+            points = self._engine.draw(count, dtype=torch.float64)
         if first:  # torch rounds it to the default dtype, which would break the net.
             points[:1] = self._engine.shift.double() / 2**SobolEngine.MAXBIT
         return points

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import torch
 from gpytorch.kernels import Kernel
-from scipy.optimize import Bounds, minimize
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
@@ -16,6 +15,7 @@ from gpytorch_bq.integrals.gram import gram, gram_diagonal, lower_gram
 from gpytorch_bq.integrals.rules import expect
 from gpytorch_bq.measures import Elementary, Points, as_measure
 from gpytorch_bq.numerics.cholesky import Cholesky
+from gpytorch_bq.numerics.descent import descend
 from gpytorch_bq.numerics.inputs import as_count
 
 _MAX_COUNT = 2048
@@ -66,22 +66,17 @@ def minimum_variance(kernel: Kernel, measure: Any, count: int, seed: int | None 
     lower, upper = problem.measure.bounds
     initial = expect(problem.kernel, problem.measure, problem.measure).real[0]
 
-    @torch.enable_grad()
-    def log_variance(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        u = lower.new_tensor(flat).requires_grad_()
-        x = torch.lerp(lower, upper, u.reshape(count, -1))
+    def log_variance(u: Tensor) -> Tensor:
+        x = torch.lerp(lower, upper, u.reshape(problem.count, -1))
         factor = Cholesky.of(lambda: lower_gram(problem.kernel, x))
         explained = factor.whiten(problem.kernel_mean(x)[:, None]).square().sum()
         # Round-off is added, so that the search ends where the variance is no longer known.
-        loss = ((1 - explained / initial).clamp_min(0) + 1e-13).log()
-        return loss.item(), torch.autograd.grad(loss, u)[0].cpu().numpy()
+        return ((1 - explained / initial).clamp_min(0) + 1e-13).log()
 
-    start = ((problem.greedy() - lower) / (upper - lower)).flatten().cpu().numpy()
+    start = ((problem.greedy() - lower) / (upper - lower)).flatten()
     with threadpool_limits(1, "blas"):
-        found = minimize(
-            log_variance, start, jac=True, bounds=Bounds(0, 1), options={"maxiter": 300}
-        )
-    return torch.lerp(lower, upper, lower.new_tensor(found.x).reshape(count, -1))
+        _, best = descend(log_variance, start, start.new_tensor([0, 1]), maxiter=300)
+    return torch.lerp(lower, upper, best.reshape(problem.count, -1))
 
 
 def herding(kernel: Kernel, measure: Any, count: int, seed: int | None = None) -> Tensor:
@@ -102,7 +97,9 @@ def determinantal(kernel: Kernel, measure: Any, count: int, seed: int | None = N
     The eigenfunctions are those on at least 1,024 Sobol points of the measure.
     """
     problem = _Candidates(kernel, measure, count, seed)
-    basis = torch.linalg.eigh(gram(problem.kernel, problem.x, problem.x)).eigenvectors[:, -count:]
+    basis = torch.linalg.eigh(gram(problem.kernel, problem.x, problem.x)).eigenvectors[
+        :, -problem.count :
+    ]
     pivoting = Pivoting(lambda i: basis @ basis[i], basis.square().sum(-1), problem.count)
     for u in np.random.default_rng(seed).random(problem.count):
         cumulative = (pivoting.variance * pivoting.free).cumsum(0)

@@ -33,7 +33,8 @@ def wave_segment(
     return piecewise(short, *branches, precision, start, width, frequency)
 
 
-def _wave(precision: Tensor, frequency: Tensor | None, lag: Tensor) -> Tensor:
+def wave(precision: Tensor, frequency: Tensor | None, lag: Tensor) -> Tensor:
+    """g itself, elementwise."""
     envelope = (precision * lag.square() / -2).exp()
     if frequency is None:
         return envelope
@@ -47,7 +48,7 @@ def _by_gauss_rule(
     nodes, weights = gauss_legendre(12, width)
     width = width[..., None]
     frequency = None if frequency is None else frequency[..., None]
-    values = _wave(precision[..., None], frequency, start[..., None] + width * nodes)
+    values = wave(precision[..., None], frequency, start[..., None] + width * nodes)
     rule = torch.stack([weights, weights * nodes][: order + 1], -1).to(values.dtype)
     return (values @ rule) * torch.cat([width, width.square()][: order + 1], -1)
 
@@ -61,7 +62,7 @@ def _by_erf(order: int, precision: Tensor, start: Tensor | None, width: Tensor) 
         return zeroth[..., None]
     if start is None:
         return torch.stack([zeroth, (-end.square()).expm1() / -precision], -1)
-    drop = -(precision * width * (start + width / 2)).neg().expm1() * _wave(precision, None, start)
+    drop = -(precision * width * (start + width / 2)).neg().expm1() * wave(precision, None, start)
     return torch.stack([zeroth, drop / precision - start * zeroth], -1)
 
 
@@ -70,9 +71,7 @@ def _by_tails(
 ) -> Tensor:
     lags = torch.stack([start, start + width])
     rates = torch.complex(precision * lags, -frequency.expand_as(lags))
-    tails = (
-        half_line_moments(rates, precision, order) * _wave(precision, frequency, lags)[..., None]
-    )
+    tails = half_line_moments(rates, precision, order) * wave(precision, frequency, lags)[..., None]
     moments = tails[0] - tails[1]
     if order == 0:
         return moments

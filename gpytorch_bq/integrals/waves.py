@@ -11,7 +11,7 @@ from gpytorch_bq.integrals.boxes import box_mean, line_integral, point_mean
 from gpytorch_bq.integrals.covariance import Covariance, Operand
 from gpytorch_bq.integrals.pairs import Pairs, weighted_sums
 from gpytorch_bq.integrals.separable import NEGLIGIBLE, Separable, multiply
-from gpytorch_bq.integrals.wave_segments import gaussian_segment, wave_segment
+from gpytorch_bq.integrals.wave_segments import gaussian_segment, wave, wave_segment
 from gpytorch_bq.measures import Box, Elementary, Gaussian, Measure, Points, TruncatedGaussian
 from gpytorch_bq.measures.base import NoFormulaError
 from gpytorch_bq.numerics.special import LOG2_E
@@ -58,10 +58,7 @@ class Wave(Separable):
         return values.squeeze(-2)
 
     def factors(self, x: Tensor, y: Tensor) -> Tensor:
-        envelope = (self._precision * (x - y).square() / -2).exp()
-        return (
-            envelope if self.frequency is None else envelope * _rotation(self.frequency * (x - y))
-        )
+        return wave(self._precision, self.frequency, x - y)
 
     def lag_knots(self) -> Tensor:
         lengthscale = self._precision.clamp_min(1e-300).rsqrt()

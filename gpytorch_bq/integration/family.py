@@ -22,7 +22,7 @@ from gpytorch_bq.numerics.constraints import LogScale
 from gpytorch_bq.numerics.scales import span_of, spread_of
 from gpytorch_bq.posterior import Snapshot
 from gpytorch_bq.posterior.prior import weak_scale_prior
-from gpytorch_bq.solvers import Solver
+from gpytorch_bq.solvers import DenseSolver, Solver
 
 _COMMON_STDDEV, _OWN_STDDEV, _EXTRA_STDDEV = 1.5, 0.8, 4.0
 """The prior: of the average log lengthscale, of each about that average, and of the extra one."""
@@ -93,7 +93,8 @@ class Family:
 
     def snapshot(self) -> Snapshot:
         """The posterior at the best coordinates."""
-        return self._parts.snapshot_at(self._raw(self.center), self._solver, samples=False)
+        solver = DenseSolver(self._parts.nodes)
+        return self._parts.snapshot_at(self._raw(self.center), solver, samples=False)
 
     def model(self, x: Tensor, measure: Any) -> BQModel:
         """A model of its own with the same posterior as `snapshot`."""

@@ -179,6 +179,12 @@ class Loop(ABC, Generic[Outcome]):
         )
         return self._result(common)
 
+    def __repr__(self) -> str:
+        text = f"{type(self).__name__}({len(self.y)} of {self.max_evals} evaluations"
+        if self._history:
+            text += ", {1:.10g} ± {2:.2g}".format(*self._history[-1])
+        return text + ")"
+
     @abstractmethod
     def _result(self, common: Result) -> Outcome:
         """The result, from the fields that all have."""

@@ -47,7 +47,7 @@ class Logarithmic(Strategy):
         integral: From the last look; None while too few values are above zero.
     """
 
-    requirement = "a number or −inf"
+    requirement, _advice = "a number or −inf", ""
 
     def __init__(
         self,
@@ -92,10 +92,8 @@ class Logarithmic(Strategy):
         )
         estimate = Estimate.of(warping.snapshot, integral.linearized(warping))
         latent, *others = integral.variances
-        self._surprise, self._variances = (
-            estimate.surprise,
-            [max(estimate.widening, _CAUTION**2) * latent, *others],
-        )
+        self._surprise = estimate.surprise
+        self._variances = [max(estimate.widening, _CAUTION**2) * latent, *others]
         # Of points from elsewhere, a scout is one far below the mean value, or on a broad peak.
         scouts = float((integral.log_mean - logs[self._aimed.fresh(x)]).sigmoid().sum())
         self._search = search = warping.search or Search(x[:0])
@@ -107,9 +105,8 @@ class Logarithmic(Strategy):
         # A model with few points to spare is surer than it should be, which the last move shows.
         width = math.hypot(width, min(abs(integral.log_mean - guess) / 2, 3 * width))
         self._precise = 2 * width < allowed
-        return integral.log_mean + log_mass, math.hypot(
-            width, min(search.doubt, ANOTHER_MODE + 30 * width)
-        )
+        doubt = min(search.doubt, ANOTHER_MODE + 30 * width)
+        return integral.log_mean + log_mass, math.hypot(width, doubt)
 
     def stride(self, count: int, shortfall: float) -> int:
         growth = max(math.ceil(count * 0.17), self.domain.dim + 2)
@@ -144,9 +141,8 @@ class Logarithmic(Strategy):
             if self._acquisition is None:
                 best = pool[self._greedy(to_nodes(self.domain, earlier), fresh, wanted)]
             else:
-                best = by_acquisition(
-                    self._acquisition(self.model()()), earlier, pool[fresh], wanted
-                )
+                model = WarpedModel.of(self._warping, self.domain, type(self) is Logarithmic)
+                best = by_acquisition(self._acquisition(model), earlier, pool[fresh], wanted)
             chosen.append(self._aimed.add(taken.add(best)))
         return torch.cat([*chosen, self._supply.take(count - sum(map(len, chosen)), taken)])
 
@@ -186,8 +182,6 @@ class Logarithmic(Strategy):
             )
         return [index for pivoting, *_ in sources for index in pivoting.chosen[len(earlier) :]]
 
-    _advice = ""
-
     def failure(
         self, y: Tensor, history: Sequence[Step], tolerance: float | None, exhausted: bool
     ) -> str | None:
@@ -213,14 +207,10 @@ class Logarithmic(Strategy):
             or checks.unstable(history, tolerance)
         )
 
-    def model(self) -> Callable[[], Model]:
+    def model(self) -> Callable[[], Model] | None:
         if self._warping is None:
-            return _no_model
+            return None
         return partial(WarpedModel.of, self._warping, self.domain, type(self) is Logarithmic)
-
-
-def _no_model() -> Model:
-    raise ValueError("There is no model, because the function was zero at nearly all points.")
 
 
 class Nonnegative(Logarithmic):

@@ -53,7 +53,7 @@ class Result:
     x: Tensor
     y: Tensor
     history: tuple[Step, ...]
-    _model: Callable[[], Model] = field(compare=False)
+    _model: Callable[[], Model] | None = field(compare=False)
 
     @property
     def standard_error(self) -> float:
@@ -68,6 +68,8 @@ class Result:
     @cached_property
     def model(self) -> Model:
         """A BoTorch model of the function, whose `integral_posterior` has no such correction."""
+        if self._model is None:
+            raise ValueError("There is no model: the function was zero at nearly all points.")
         return self._model()
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:

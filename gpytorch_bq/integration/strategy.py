@@ -66,8 +66,8 @@ class Strategy(ABC):
         """
 
     @abstractmethod
-    def model(self) -> Callable[[], Model]:
-        """What builds the user's model of the last look."""
+    def model(self) -> Callable[[], Model] | None:
+        """What builds the user's model of the last look, if it gave one."""
 
 
 def check_factory(acquisition: Any) -> None:

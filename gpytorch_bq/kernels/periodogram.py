@@ -6,6 +6,7 @@ import torch
 from scipy.stats import qmc
 from torch import Tensor
 
+from gpytorch_bq.numerics.sampling import some_rows
 from gpytorch_bq.numerics.scales import resolvable_cycles, spread_of
 
 _MAX_CANDIDATES = 8192
@@ -26,9 +27,8 @@ def strongest_waves(x: Tensor, y: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """
     candidates = _candidates(resolvable_cycles(x), count) * (x != x[0]).any(0)
     if len(x) > _MAX_POINTS:  # An irregular subset aliases nothing.
-        generator = torch.Generator("cpu").manual_seed(0)
-        rows = torch.randperm(len(x), generator=generator, device="cpu")[:_MAX_POINTS]
-        x, y = x[rows.to(x.device)], y[rows.to(x.device)]
+        rows = some_rows(x, _MAX_POINTS)
+        x, y = x[rows], y[rows]
     phases = 2 * math.pi * candidates @ x.mT
     waves = torch.stack([phases.cos(), phases.sin_()], -2)
     waves -= waves.mean(-1, keepdim=True)
@@ -47,7 +47,8 @@ def strongest_waves(x: Tensor, y: Tensor, count: int) -> tuple[Tensor, Tensor]:
         basis = waves[chosen].flatten(0, 1)
         normal = basis @ basis.mT + torch.block_diag(*[ridge] * len(chosen))
         residual = residual - torch.linalg.solve(normal, basis @ residual) @ basis
-    return candidates[chosen], torch.stack(shares).clamp_min(1e-3 / count)
+    least = 1e-3 if (y != y[0]).any() else 1.0  # Equal values do not say that the waves are small.
+    return candidates[chosen], torch.stack(shares).clamp_min(least / count)
 
 
 def _candidates(highest: Tensor, count: int) -> Tensor:

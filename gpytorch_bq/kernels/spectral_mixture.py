@@ -19,7 +19,7 @@ from gpytorch_bq.numerics.scales import span_of, spread_of
 class _Tracked(Constrained):
     def __set__(self, kernel: Any, value: Any) -> None:
         super().__set__(kernel, value)
-        kernel._assigned = kernel._assigned | {self.name}
+        kernel._assigned = tuple(sorted({*kernel._assigned, self.name}))
 
 
 class SpectralMixtureKernel(QuadratureKernel):
@@ -61,7 +61,7 @@ class SpectralMixtureKernel(QuadratureKernel):
         count, dim = as_count(num_mixtures, "num_mixtures"), as_count(ard_num_dims, "ard_num_dims")
         super().__init__(ard_num_dims=dim, **kwargs)
         self.num_mixtures = count
-        self._assigned: frozenset[str] = frozenset()
+        self._assigned: tuple[str, ...] = ()
         cls, shape = SpectralMixtureKernel, (count, 1, dim)
         cls.mixture_weights.register(
             self, (count,), mixture_weights_prior, mixture_weights_constraint or LogScale()

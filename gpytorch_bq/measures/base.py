@@ -176,10 +176,3 @@ def choose(u: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
 def normal_quantile(u: Tensor) -> Tensor:
     """The standard normal quantile, finite at the edges of the unit interval too."""
     return torch.special.ndtri(u.clamp(2.0**-53, 1 - 2.0**-53))
-
-
-def describe(vector: Tensor) -> str:
-    """A short text for a measure's parameter."""
-    if vector.ndim > 1:
-        return f"[{', '.join(map(describe, vector))}]"
-    return f"[{', '.join(f'{entry:.10g}' for entry in vector.tolist())}]"

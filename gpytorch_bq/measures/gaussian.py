@@ -12,13 +12,13 @@ from gpytorch_bq.measures.base import (
     Dims,
     Elementary,
     Exponents,
-    describe,
     merge_overlapping,
     normal_quantile,
 )
 from gpytorch_bq.measures.empirical import Points
 from gpytorch_bq.numerics.inputs import as_matching_vectors, as_tensor
 from gpytorch_bq.numerics.quadrature import gauss_hermite
+from gpytorch_bq.numerics.text import describe
 
 BULK = 5.0
 """Standard deviations on each side that `bounds` spans."""
@@ -34,7 +34,7 @@ class Gaussian(Elementary):
     """
 
     def __init__(self, mean: Any, covariance: Any) -> None:
-        given = as_tensor(covariance, "covariance")
+        given = as_tensor(covariance, "covariance", dates=False)
         is_matrix = given.ndim == 2 and 1 not in given.shape
         self.mean, self.variance = as_matching_vectors(
             mean=mean, covariance=given.diagonal() if is_matrix else given

@@ -6,12 +6,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from gpytorch_bq.measures.base import OUTSIDE, Elementary, describe
+from gpytorch_bq.measures.base import OUTSIDE, Elementary
 from gpytorch_bq.measures.box import check_order
 from gpytorch_bq.measures.gaussian import BULK, Gaussian
 from gpytorch_bq.numerics.inputs import as_matching_vectors
 from gpytorch_bq.numerics.quadrature import PANEL_ORDER, panels
 from gpytorch_bq.numerics.special import erf_difference
+from gpytorch_bq.numerics.text import describe
 
 _FARTHEST = 30.0
 """Standard deviations between mean and box, beyond which the density nears underflow."""

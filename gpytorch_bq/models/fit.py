@@ -3,9 +3,7 @@
 import math
 from dataclasses import replace
 
-import numpy as np
 import torch
-from scipy.optimize import Bounds, minimize
 from scipy.stats import qmc
 from threadpoolctl import threadpool_limits
 from torch import Tensor
@@ -14,7 +12,9 @@ from gpytorch_bq.models.guesses import initialize_spectral_mixtures
 from gpytorch_bq.models.hyperparameters import Hyperparameter, Hyperparameters, Raw
 from gpytorch_bq.models.noise import noise_of
 from gpytorch_bq.models.parts import Parts
+from gpytorch_bq.numerics.descent import descend
 from gpytorch_bq.numerics.inputs import as_count
+from gpytorch_bq.numerics.sampling import some_rows
 from gpytorch_bq.numerics.tiling import recycle_temporaries
 from gpytorch_bq.solvers.dense import DenseSolver, check_dense
 from gpytorch_bq.solvers.inducing import InducingSolver
@@ -125,13 +125,9 @@ class _Search:
         if not isinstance(self.solver, KalmanSolver | DenseSolver | InducingSolver):
             return None  # A part of a grid or a lattice has no such structure.
         size = count // 8 if entries < count**2 else max(count // 3, math.isqrt(_TRIAL_ENTRIES))
-        generator = torch.Generator("cpu").manual_seed(0)
-        rows = torch.randperm(count, generator=generator, device="cpu")[:size].to(
-            parts.nodes.device
-        )
-        return _Search(
-            replace(parts, nodes=parts.nodes[rows], values=parts.values[rows]), self.space
-        )
+        rows = some_rows(parts.values, size)
+        fewer = replace(parts, nodes=parts.nodes[rows], values=parts.values[rows])
+        return _Search(fewer, self.space)
 
     @torch.no_grad()
     def starts(self, count: int) -> list[Tensor]:
@@ -155,36 +151,12 @@ class _Search:
         scores = self.parts.log_likelihoods(self.raw(z[1:]), self.solver)
         return [z[0], *z[1:][scores.topk(min(count - 1, len(scores))).indices]]
 
-    @torch.enable_grad()
-    def loss(self, point: np.ndarray) -> tuple[float, np.ndarray]:
-        z = self.limits.new_tensor(point).requires_grad_()
+    def loss(self, z: Tensor) -> Tensor:
         raw = self.raw(z)
         snapshot = self.parts.snapshot_at(raw, self.solver, samples=False)
-        loss = -(snapshot.log_likelihood.sum() + self.space.log_prior(raw))
-        if not loss.isfinite():
-            return math.inf, np.zeros_like(point)
-        (grad,) = torch.autograd.grad(loss, z)
-        return loss.item(), grad.nan_to_num(0).cpu().numpy()
+        return -(snapshot.log_likelihood.sum() + self.space.log_prior(raw))
 
     def descend(self, start: Tensor) -> tuple[float, Tensor]:
-        point = start.cpu().numpy()
-        first, slope = self.loss(point)
-        if not math.isfinite(first):
-            return first, start
-        # L-BFGS-B's first step is the gradient itself, so make that one unit long. Measuring the
-        # loss from its start keeps the stopping rule free of the units of y.
-        size = max(float(np.linalg.norm(slope)), 1.0)
-
-        def scaled(z: np.ndarray) -> tuple[float, np.ndarray]:
-            loss, grad = (first, slope) if np.array_equal(z, point) else self.loss(z)
-            return min(loss - first, 1e3 * size) / size, grad / size
-
-        result = minimize(
-            scaled,
-            point,
-            jac=True,
-            method="L-BFGS-B",
-            bounds=Bounds(*self.limits.cpu().numpy()),
-            options={"ftol": 1e-7 / size, "gtol": 1e-4 / size, "maxiter": 300, "maxls": 10},
-        )
-        return first + size * result.fun, start.new_tensor(result.x)
+        options = {"ftol": 1e-7, "gtol": 1e-4, "maxiter": 300, "maxls": 10}
+        # A relative loss keeps the stopping rule free of the units of y.
+        return descend(self.loss, start, self.limits, relative=True, **options)

@@ -174,11 +174,8 @@ def _of_leaf(
 def _of_spectral_mixture(
     kernel: Kernel, x: Tensor, span: Tensor, variance: Tensor
 ) -> Iterator[tuple[str, Guess]]:
-    ours, dim, count = (
-        isinstance(kernel, kernels.SpectralMixtureKernel),
-        len(span),
-        kernel.num_mixtures,
-    )
+    ours = isinstance(kernel, kernels.SpectralMixtureKernel)
+    dim, count = len(span), kernel.num_mixtures
     # The stock kernel multiplies one mixture per dimension, and its frequencies have no sign.
     share = (variance if ours else variance ** (1 / dim)) / count
     if dim == 1:

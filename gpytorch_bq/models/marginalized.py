@@ -19,6 +19,7 @@ from gpytorch_bq.models.noise import as_noise
 from gpytorch_bq.models.normal import ExactNormal, with_noise
 from gpytorch_bq.models.parts import Parts
 from gpytorch_bq.numerics.inputs import as_count, as_weights
+from gpytorch_bq.numerics.sampling import systematic_resample
 from gpytorch_bq.posterior import Evaluations, IntegralPosterior, Snapshot
 
 _FEWEST_EFFECTIVE_SAMPLES = 30
@@ -245,10 +246,3 @@ class _Ensemble(GaussianMixturePosterior):
     def mixture_variance(self) -> Tensor:
         # BoTorch subtracts two second moments, which loses a small variance beside a large mean.
         return self.variance.mean(-3) + self.mean.var(-3, correction=0)
-
-
-def systematic_resample(weights: Tensor, count: int) -> Tensor:
-    """`count` indices, each as often as its weight says to within one."""
-    steps = (torch.arange(count, dtype=weights.dtype, device=weights.device) + 0.5) / count
-    ends = weights.cumsum(0)
-    return torch.searchsorted(ends / ends[-1], steps)

@@ -13,7 +13,7 @@ from gpytorch_bq.models.model import BQModel
 from gpytorch_bq.models.parts import Parts
 from gpytorch_bq.numerics.inputs import as_tensor
 from gpytorch_bq.posterior import Snapshot
-from gpytorch_bq.solvers import Solver, ToeplitzSolver
+from gpytorch_bq.solvers import Solver
 
 _MAX_KEPT_ENTRIES = 2**26
 """Factorizations are kept up to 512 MB in all, and beyond that computed again for each use."""
@@ -100,8 +100,7 @@ class Member(nn.Module):
 
     @cached_property
     def _solver(self) -> Solver:
-        solver = self.parts().make_solver(reuse=True)
-        return solver.dense if isinstance(solver, ToeplitzSolver) else solver  # It keeps no factor.
+        return self.parts().make_solver()
 
     def _factorize(self) -> Iterable[Snapshot]:
         return self.parts().snapshots(self._by_identity(), self._solver)

@@ -37,6 +37,7 @@ from gpytorch_bq.models.parts import Parts, natural_span
 from gpytorch_bq.numerics.inputs import as_count, as_points, as_values
 from gpytorch_bq.numerics.memory import check_memory
 from gpytorch_bq.numerics.scales import spread_of
+from gpytorch_bq.numerics.text import describe
 from gpytorch_bq.posterior import Evaluations, IntegralPosterior
 from gpytorch_bq.posterior.functionals import prior_mean
 from gpytorch_bq.posterior.prior import weak_scale_prior
@@ -274,6 +275,20 @@ class BQModel(ExactGP, GPyTorchModel, FantasizeMixin):
         if (noise := noise_of(self.likelihood)).shape[-1] in (1, y.shape[-1]):
             check_exact_values(x, y.double(), noise)
         super().set_train_data(x, y, strict)
+
+    def __repr__(self) -> str:
+        count, dim = self.train_inputs[0].shape[-2:]
+        where = f"{dim=}" if self.measure is None else self.measure
+        lines = [f"{type(self).__name__}({count:,} nodes, {where}, {_outline(self.covar_module)})"]
+        for name, raw, constraint in self.named_parameters_and_constraints():
+            value = raw if constraint is None else constraint.transform(raw)
+            lines.append(f"  {name.replace('raw_', '')} = {describe(value.squeeze(), 4)}")
+        return "\n".join(lines)
+
+
+def _outline(kernel: Kernel) -> str:
+    parts = getattr(kernel, "kernels", [k for k in kernel.children() if isinstance(k, Kernel)])
+    return type(kernel).__name__ + (f"({', '.join(map(_outline, parts))})" if parts else "")
 
 
 def _check_arguments(likelihood: Any, covar_module: Any, mean_module: Any, noise: Any) -> None:

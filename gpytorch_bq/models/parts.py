@@ -90,11 +90,7 @@ class Parts:
 
     def make_solver(self, covariance: Covariance | None = None, *, reuse: bool = False) -> Solver:
         """The solver for the nodes and the kernel, whose covariance may be at hand."""
-        problem = (
-            self.nodes,
-            self._kind if covariance is None else covariance,
-            noise_of(self.likelihood),
-        )
+        problem = self.nodes, covariance or self._kind, noise_of(self.likelihood)
         return make_solver(self.solver, *problem, reuse=reuse, inducing_points=self.inducing_points)
 
     def snapshot(self) -> Snapshot:

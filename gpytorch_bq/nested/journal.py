@@ -5,10 +5,11 @@ NumPy archive, and holds no code.
 """
 
 import time
-import zipfile
 from pathlib import Path
 
 import numpy as np
+
+from gpytorch_bq.numerics.archives import damaged, read_archive, write_archive
 
 _VERSION = 1
 _SECONDS_BETWEEN_SAVES = 10
@@ -33,17 +34,17 @@ class Journal:
             self._load(path)
 
     def _load(self, path: Path) -> None:
+        stored = read_archive(path)
         try:
-            with np.load(path) as stored:
-                if stored["version"] > _VERSION:
-                    raise RuntimeError(f"`checkpoint` {path} needs a newer version of gpytorch_bq.")
-                self.seed, self._opening = int(stored["seed"]), stored["opening"]
-                self._thresholds = stored["thresholds"].tolist()
-                ends = stored["sizes"].cumsum()[:-1]
-                parts = (np.split(stored[name], ends) for name in ("u", "log_likelihoods", "calls"))
-                self._queues = list(zip(*parts, strict=True))
-        except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-            raise ValueError(f"`checkpoint` {path} is damaged or some other file.") from error
+            if stored["version"] > _VERSION:
+                raise RuntimeError(f"`checkpoint` {path} needs a newer version of gpytorch_bq.")
+            self.seed, self._opening = int(stored["seed"]), stored["opening"]
+            self._thresholds = stored["thresholds"].tolist()
+            ends = stored["sizes"].cumsum()[:-1]
+            parts = (np.split(stored[name], ends) for name in ("u", "log_likelihoods", "calls"))
+            self._queues = list(zip(*parts, strict=True))
+        except KeyError as error:
+            raise damaged(path) from error
 
     def check_opening(self, log_likelihoods: np.ndarray) -> None:
         """The first live points' likelihoods identify the model, its data and its priors."""
@@ -81,17 +82,15 @@ class Journal:
         if self._path is None or self._opening is None or not self._queues:
             return
         u, log_likelihoods, calls = map(np.concatenate, zip(*self._queues, strict=True))
-        partial = self._path.with_suffix(".partial.npz")
-        np.savez(
-            partial,
-            version=_VERSION,
-            seed=self.seed,
-            opening=self._opening,
-            thresholds=self._thresholds[: len(self._queues)],
-            sizes=[len(queue[0]) for queue in self._queues],
-            u=u,
-            log_likelihoods=log_likelihoods,
-            calls=calls,
-        )
-        partial.replace(self._path)
+        arrays = {
+            "version": _VERSION,
+            "seed": self.seed,
+            "opening": self._opening,
+            "thresholds": self._thresholds[: len(self._queues)],
+            "sizes": [len(queue[0]) for queue in self._queues],
+            "u": u,
+            "log_likelihoods": log_likelihoods,
+            "calls": calls,
+        }
+        write_archive(self._path, arrays)
         self._saved = time.monotonic()

@@ -59,10 +59,8 @@ def walk(
         proposals = target.canonical(points.reshape(-1, u.shape[1])).reshape(points.shape)
         # A random axis is blind to the order of components, so its points may be reordered. A
         # difference is not, so for it a change of order is a miss, which costs no likelihood.
-        valid, found = (
-            on_axis[turn][:, None] | (proposals == points).all(-1),
-            np.full(steps.shape, -np.inf),
-        )
+        valid = on_axis[turn][:, None] | (proposals == points).all(-1)
+        found = np.full(steps.shape, -np.inf)
         if valid.any():
             found[valid] = target.log_likelihoods(proposals[valid])
         calls[active] += valid.sum(1)

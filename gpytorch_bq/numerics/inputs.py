@@ -1,5 +1,6 @@
 """The one door through which users' numbers become checked float64 tensors."""
 
+import datetime
 import math
 import operator
 from typing import Any
@@ -11,7 +12,9 @@ from torch import Tensor
 Device = torch.device | str | None
 
 
-def as_tensor(value: Any, name: str, device: Device = None, *, finite: bool = True) -> Tensor:
+def as_tensor(
+    value: Any, name: str, device: Device = None, *, finite: bool = True, dates: bool = True
+) -> Tensor:
     """Convert a number, list, array, pandas object or tensor to float64, keeping its gradient.
 
     Args:
@@ -20,6 +23,7 @@ def as_tensor(value: Any, name: str, device: Device = None, *, finite: bool = Tr
         device: Where the result should live. By default tensors stay put and the rest go to
             the CPU.
         finite: Whether to refuse NaN and infinity.
+        dates: Whether to take dates, as days since 1970, and durations, as days.
     """
     if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
         device = device or next(item.device for item in value if isinstance(item, Tensor))
@@ -28,7 +32,7 @@ def as_tensor(value: Any, name: str, device: Device = None, *, finite: bool = Tr
             raise ValueError(f"`{name}` has entries of different shapes. Make them equally long.")
         value = torch.stack(items)
     elif not isinstance(value, Tensor):
-        value = torch.from_numpy(_as_array(value, name))
+        value = torch.from_numpy(_as_array(value, name, dates))
     if value.is_complex():
         raise TypeError(f"`{name}` is complex. Pass its real and imaginary parts separately.")
     tensor: Tensor = value.to(device=device, dtype=torch.float64)
@@ -43,18 +47,40 @@ def as_tensor(value: Any, name: str, device: Device = None, *, finite: bool = Tr
     return tensor
 
 
-def _as_array(value: Any, name: str) -> np.ndarray:
+def _as_array(value: Any, name: str, dates: bool) -> np.ndarray:
     try:
         array = np.asarray(value)
+        if dates and array.dtype.kind in "mMO":
+            array = np.vectorize(_days, [object])(array) if array.dtype == object else _days(array)
         if array.dtype.kind in "mMSU" or value is None:
             raise TypeError(f"its type is {array.dtype}")
         array = np.array(array, dtype=complex if array.dtype.kind == "c" else float, order="C")
     except (TypeError, ValueError) as error:
+        advice = (
+            "For dates in text use `pandas.to_datetime`, and for periods their `to_timestamp`."
+            if dates
+            else "Convert dates and durations, for example with `t / np.timedelta64(1, 'D')`."
+        )
         raise TypeError(
-            f"`{name}` must be a rectangular array of real numbers ({error}). Convert dates and "
-            "durations first, for example with `(t - t.min()) / np.timedelta64(1, 'D')`."
+            f"`{name}` must be a rectangular array of real numbers ({error}). {advice}"
         ) from None
     return np.where(value.mask, np.nan, array) if np.ma.is_masked(value) else array
+
+
+def _days(value: Any) -> Any:
+    """Dates without a time zone count as UTC, as in matplotlib. Anything else stays as it is."""
+    if isinstance(value, datetime.date | datetime.timedelta):
+        if value != value:
+            return math.nan
+        if isinstance(value, datetime.datetime) and value.tzinfo is not None:
+            return value.timestamp() / 86400
+        value = (np.datetime64 if isinstance(value, datetime.date) else np.timedelta64)(value)
+    match getattr(value, "dtype", np.dtype(float)).kind:
+        case "M":
+            return (value - np.datetime64("1970-01-01")) / np.timedelta64(1, "D")
+        case "m":
+            return value / np.timedelta64(1, "D")
+    return value
 
 
 def as_points(value: Any, name: str, dim: int | None = None, device: Device = None) -> Tensor:
@@ -76,7 +102,7 @@ def as_points(value: Any, name: str, dim: int | None = None, device: Device = No
 
 def as_values(value: Any, name: str, points: Tensor, *, finite: bool = True) -> Tensor:
     """Convert to one value per point, `(*batch, n)`, from a flat vector or a column."""
-    values = as_tensor(value, name, points.device, finite=finite)
+    values = as_tensor(value, name, points.device, finite=finite, dates=False)
     shape, count = tuple(values.shape), points.shape[-2]
     if shape[-2:] == (count, 1) and (count > 1 or values.ndim >= points.ndim):
         values = values.squeeze(-1)

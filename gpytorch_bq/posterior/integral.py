@@ -5,12 +5,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gpytorch_bq.numerics import student
 from gpytorch_bq.numerics.cholesky import covariance_root
 from gpytorch_bq.numerics.inputs import as_tensor
+from gpytorch_bq.numerics.text import describe
 from gpytorch_bq.numerics.trees import TensorTree
 from gpytorch_bq.posterior.functionals import Functional
 from gpytorch_bq.posterior.snapshot import ROUND_OFF, Snapshot
@@ -205,6 +207,8 @@ class IntegralPosterior(TensorTree):
             coefficients: `(m,)` for one combination, or `(k, m)` for k of them jointly.
         """
         given = as_tensor(coefficients, "coefficients", self.loc.device)
+        if given.shape == (self.loc.shape[-1], 1) and len(given) > 1:
+            given = given[:, 0]
         if given.ndim not in (1, 2) or given.shape[-1] != self.loc.shape[-1]:
             raise ValueError(
                 f"`coefficients` must have one column for each of {self.loc.shape[-1]} integrals, "
@@ -220,7 +224,13 @@ class IntegralPosterior(TensorTree):
             event_shape=tuple(given.shape[:-1]),
         )
 
+    @torch.no_grad()
+    def summary(self, level: float = 0.95) -> dict[str, np.ndarray]:
+        """`mean`, `stddev`, `lower` and `upper` as NumPy arrays, such as a `DataFrame` takes."""
+        columns = self.mean, self.stddev, *self.interval(level)
+        names = "mean", "stddev", "lower", "upper"
+        return {name: c.numpy(force=True).copy() for name, c in zip(names, columns, strict=True)}
+
     def __repr__(self) -> str:
-        if self.mean.ndim:
-            return f"IntegralPosterior(shape={tuple(self.mean.shape)})"
-        return f"IntegralPosterior(mean={self.mean:.10g}, stddev={self.stddev:.3g})"
+        mean, stddev = describe(self.mean), describe(self.stddev, 3)
+        return f"IntegralPosterior({mean=!s}, {stddev=!s})"

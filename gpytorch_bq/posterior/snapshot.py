@@ -220,9 +220,8 @@ class Snapshot(TensorTree):
         whitened = a.whitened if a.trend is None else a.whitened + self.q @ a.trend
         weights = self.whitening.whiten_transposed(whitened).mT
         at_nodes = prior_mean(self.prior, Evaluations(self.nodes)) + torch.zeros_like(self.values)
-        return weights, prior_mean(self.prior, a.functional) - (weights @ at_nodes[..., None])[
-            ..., 0
-        ]
+        carried = (weights @ at_nodes[..., None])[..., 0]
+        return weights, prior_mean(self.prior, a.functional) - carried
 
     def leave_one_out(self) -> tuple[Tensor, Tensor]:
         """`(*batch, n)` each: the error in predicting a value from the rest, and its variance."""

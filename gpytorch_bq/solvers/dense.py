@@ -10,6 +10,7 @@ from gpytorch_bq.integrals.gram import lower_gram
 from gpytorch_bq.integrals.pairs import ListedPairs
 from gpytorch_bq.numerics.cholesky import JITTER, Cholesky
 from gpytorch_bq.numerics.memory import check_memory
+from gpytorch_bq.numerics.scales import span_of
 from gpytorch_bq.solvers.base import Solver, Whitening
 
 _MAX_KEPT_LAGS = 2**19
@@ -20,8 +21,11 @@ Layout = tuple[ListedPairs, Tensor]
 
 
 def lag_resolution(nodes: Tensor) -> Tensor:
-    """`(d,)`: lags closer than this differ only by the rounding of the nodes."""
-    return 2.0**-50 * nodes.detach().abs().amax(-2)
+    """`(d,)`: lags closer than this differ only by the rounding of the nodes, and hardly that.
+
+    Taking them as equal serves a likelihood. A small posterior variance needs the lags as they are.
+    """
+    return (2.0**-50 * nodes.detach().abs().amax(-2)).minimum(1e-11 * span_of(nodes))
 
 
 def check_dense(nodes: Tensor, matrices: int) -> None:
@@ -48,7 +52,7 @@ class DenseSolver(Solver):
 
     Args:
         nodes: `(*batch, n, d)`.
-        reuse: Keep the differences between the nodes, for many covariances.
+        reuse: Keep the differences between the nodes, for many likelihoods.
         jitter: The first relative jitter to try.
     """
 

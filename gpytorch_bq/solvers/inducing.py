@@ -14,6 +14,7 @@ from gpytorch_bq.integrals.covariance import Covariance, batch_size
 from gpytorch_bq.integrals.gram import gram, gram_diagonal, lower_gram
 from gpytorch_bq.numerics.cholesky import JITTER, Cholesky, covariance_root
 from gpytorch_bq.numerics.memory import check_memory
+from gpytorch_bq.numerics.sampling import some_rows
 from gpytorch_bq.numerics.scales import span_of
 from gpytorch_bq.solvers.base import Correction, Solver, Whitening
 
@@ -23,11 +24,7 @@ _MAX_CANDIDATES = 2**14
 def spread_out(nodes: Tensor, count: int) -> Tensor:
     """Up to `count` distinct nodes, each in turn the farthest from those before."""
     flat = nodes.detach().reshape(-1, nodes.shape[-1])
-    generator = torch.Generator("cpu").manual_seed(0)
-    rows = torch.randperm(len(flat), generator=generator, device="cpu")[
-        : max(_MAX_CANDIDATES, count)
-    ]
-    flat = flat[rows.to(flat.device)]
+    flat = flat[some_rows(flat, max(_MAX_CANDIDATES, count))]
     scaled = ((flat - flat.amin(0)) / span_of(flat)).mT.contiguous()
     chosen: list[int] = []
     gaps = (scaled - 2).square().sum(0)
@@ -47,30 +44,18 @@ class InducingSolver(Solver):
         return self.nodes.shape[-2] * len(self._points)
 
     def factorize(self, covariance: Covariance, noise: Tensor) -> "_LowRank":
-        points, entries = (
-            self._points,
-            3 * self.entries(covariance) * batch_size(covariance, self.nodes),
-        )
+        points = self._points
+        entries = 3 * self.entries(covariance) * batch_size(covariance, self.nodes)
         check_memory(entries, noise.device, "The inducing solver", "Use fewer `inducing_points`.")
         prior = Cholesky.of(lambda: lower_gram(covariance, points))
-        features, variances = (
-            prior.whiten(gram(covariance, points, self.nodes)),
-            gram_diagonal(covariance, self.nodes),
-        )
+        features = prior.whiten(gram(covariance, points, self.nodes))
+        variances = gram_diagonal(covariance, self.nodes)
         noise = noise + JITTER * (variances + noise)
         missed = (variances - features.square().sum(-2)).clamp_min(0) / noise
         features = features * noise.rsqrt().unsqueeze(-2)
         posterior = Cholesky.of(lambda: features @ features.mT, 1.0, least=2.0**-52)
-        return _LowRank(
-            covariance,
-            points,
-            prior,
-            posterior,
-            features,
-            noise,
-            missed,
-            prior.failed | posterior.failed,
-        )
+        failed = prior.failed | posterior.failed
+        return _LowRank(covariance, points, prior, posterior, features, noise, missed, failed)
 
 
 @dataclass(frozen=True)

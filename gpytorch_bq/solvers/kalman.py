@@ -78,9 +78,8 @@ class _Sweep(ImplicitWhitening):
     def logdet(self) -> Tensor:
         whole = [(slice(None), slice(None))]
         known = self.value[..., None]
-        return tiled(lambda line, _: line.logdet()[..., None], self.matrix, whole, (1,), known)[
-            ..., 0
-        ]
+        logdet = tiled(lambda line, _: line.logdet()[..., None], self.matrix, whole, (1,), known)
+        return logdet[..., 0]
 
     def apply(self, columns: Tensor, transpose: bool) -> Tensor:
         size = self.maps[0].shape[-1] // 4

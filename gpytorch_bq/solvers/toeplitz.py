@@ -34,13 +34,13 @@ class ToeplitzSolver(Solver):
 
     def __init__(self, nodes: Tensor) -> None:
         self.nodes = nodes
-        self._first_column, self.dense = AllPairs(nodes, nodes[:1]), DenseSolver(nodes, reuse=True)
+        self._first_column, self._dense = AllPairs(nodes, nodes[:1]), DenseSolver(nodes, reuse=True)
 
     def entries(self, covariance: Covariance) -> int:
-        return 16 * len(self.nodes) if covariance.stationary else self.dense.entries(covariance)
+        return 16 * len(self.nodes) if covariance.stationary else self._dense.entries(covariance)
 
     def factorize(self, covariance: Covariance, noise: Tensor) -> Whitening:
-        dense = partial(self.dense.factorize, covariance, noise)
+        dense = partial(self._dense.factorize, covariance, noise)
         if not covariance.stationary or noise.shape[-1] > 1:
             return dense()
         column, noise = torch.broadcast_tensors(covariance.evaluate(self._first_column), noise)

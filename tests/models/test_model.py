@@ -242,32 +242,6 @@ def test_a_batch_of_models():
 
 
 @pytest.mark.parametrize(
-    "convert",
-    [
-        list,
-        tuple,
-        pd.Series,
-        pd.DataFrame,
-        lambda a: pd.Series(a, dtype="Int64"),
-        lambda a: a[:, None],
-        lambda a: a[::-1].copy()[::-1],
-        lambda a: a.astype(np.float32),
-        lambda a: a.astype(">i4"),
-        torch.as_tensor,
-        lambda a: torch.tensor(a, dtype=torch.float32),
-    ],
-)
-def test_ordinary_input(convert):
-    x, y = np.array([0, 1, 3, 4, 7, 9]), np.array([2, 5, 3, 1, 4, 8])
-    found, expected = (
-        bq.BQModel(*data, measure=bq.Box(0, 9), noise=0).fit().integral_posterior()
-        for data in ((convert(x), convert(y)), (tensor(x), tensor(y)))
-    )
-    assert_close(found.mean, expected.mean)
-    assert_close(found.variance, expected.variance)
-
-
-@pytest.mark.parametrize(
     ("distribution", "twin"),
     [
         (torch.distributions.LogNormal(tensor(0), tensor(0.5)), stats.lognorm(0.5)),
@@ -341,8 +315,8 @@ def test_the_variance_is_positive_and_never_grows(x, lengthscale):
         ({"y": np.c_[Y, Y]}, r"`train_y` has shape \(8, 2\)"),
         ({"x": np.c_[X, X]}, r"`train_x` has shape \(8, 2\).*1 dimension"),
         ({"x": [], "y": []}, "`train_x` is empty"),
-        ({"x": pd.date_range("2020", periods=8)}, "`train_x`.*Convert dates"),
-        ({"x": pd.date_range("2020", periods=8, tz="UTC")}, "`train_x`.*Convert dates"),
+        ({"y": pd.date_range("2020", periods=8)}, "`train_y`.*Convert dates"),
+        ({"x": pd.period_range("2020", periods=8)}, "`train_x`.*to_timestamp"),
         ({"y": Y * 1j}, "`train_y` is complex"),
         ({"noise": -1}, "`noise` is a variance"),
         ({"noise": [1, 2]}, r"`noise` has shape \(2,\)"),

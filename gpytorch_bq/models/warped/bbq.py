@@ -1,7 +1,7 @@
 """BBQ (Osborne et al., 2012): a GP on the logarithm corrects a GP on the function itself."""
 
 import math
-from typing import Self
+from typing import Any, Self
 
 import torch
 from gpytorch.kernels import Kernel
@@ -30,28 +30,38 @@ class CorrectedLinear(Warping):
 
     reduces_variance = True
     plain: Snapshot
+    plain_kernel: Kernel
     variants: tuple[tuple[Snapshot, Snapshot, Tensor], ...]
 
     def __init__(self, data: LogData) -> None:
         self.data, self.top = data, data.logs.max()
 
     @classmethod
-    @torch.no_grad()
     def of(cls, data: LogData, start: Self | Kernel | None = None, fit: bool = True) -> Self:
-        self = cls(data)
-        kernel = start.kernel if isinstance(start, Warping) else start
+        if isinstance(start, CorrectedLinear):
+            return cls(data)._conditioned(start.kernel, None if fit else start.plain_kernel, fit)
+        return cls(data)._conditioned(start, None, fit)
+
+    @property
+    def fitted(self) -> dict[str, Any]:
+        return {"kernel": self.kernel, "plain_kernel": self.plain_kernel}
+
+    @classmethod
+    def restored(cls, data: LogData, fitted: dict[str, Any]) -> Self:
+        return cls(data)._conditioned(fitted["kernel"], fitted["plain_kernel"], False)
+
+    @torch.no_grad()
+    def _conditioned(self, kernel: Kernel | None, plain_kernel: Kernel | None, fit: bool) -> Self:
+        data = self.data
         f = (data.logs - self.top).exp()
         noise = f.square() * (0.0 if data.noise is None else data.noise)
         g, g_noise = (f / OFFSET).log1p(), noise / (f + OFFSET) ** 2
         model = latent_model(data.nodes, g, data.measure, g_noise, ZeroMean(), kernel, fit)
-        plain = latent_model(
-            data.nodes, f, data.measure, noise, ZeroMean(), model.covar_module, fit
-        )
         self.kernel, self.snapshot = model.covar_module, model.parts().snapshot()
-        self.plain, self.variants = (
-            plain.parts().snapshot(),
-            _variants(model.parts(), self.snapshot),
-        )
+        start = plain_kernel or self.kernel
+        plain = latent_model(data.nodes, f, data.measure, noise, ZeroMean(), start, fit)
+        self.plain_kernel, self.plain = plain.covar_module, plain.parts().snapshot()
+        self.variants = _variants(model.parts(), self.snapshot)
         return self
 
     def _base(self, nodes: Tensor) -> Tensor:

@@ -21,12 +21,13 @@ _MAX_HILLS = 4
 def climb(x: Tensor, joint: Tensor, noise: float, surface: Surface) -> Search:
     """From the points `x` and their log of likelihood times prior, with this much noise."""
     (count, dim), rng = x.shape, np.random.default_rng(len(x))
+    if count == 1:
+        return Search(x[:0], ANOTHER_MODE)
     order = joint.argsort(descending=True)
     x, joint, size = x[order], joint[order], min(2 * dim + 3, count)
     steps, doubt = [x[:0]], 0.0
-    if (
-        spread := float(joint[0] - joint[size - 1])
-    ) > 1 + dim / 2 + 2 * noise:  # The top is not yet resolved.
+    spread = float(joint[0] - joint[size - 1])
+    if spread > 1 + dim / 2 + 2 * noise:  # The top is not yet resolved.
         steps.append(_steps(x[:size], min(max(count // 16, 1 + dim // 2), 8), surface, rng))
         doubt = min(spread, 1e100)
     near, passes = _other_hills(x, joint, 0.1 + 4 * noise, surface)

@@ -6,12 +6,11 @@ mass is, and relative to the depth far below, where values may differ by million
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from gpytorch.kernels import Kernel
-from scipy.optimize import Bounds, minimize
 from torch import Tensor
 
 from gpytorch_bq.designs import sobol
@@ -32,6 +31,7 @@ from gpytorch_bq.models.warped.peaks import (
 from gpytorch_bq.models.warped.support import Support
 from gpytorch_bq.models.warped.warping import LogData, Search, Warping
 from gpytorch_bq.numerics.cholesky import covariance_root
+from gpytorch_bq.numerics.descent import descend
 from gpytorch_bq.numerics.trees import TensorTree
 from gpytorch_bq.posterior import Evaluations, Prior, Snapshot
 from gpytorch_bq.solvers import DenseSolver
@@ -136,10 +136,28 @@ class PeakedLikelihood(Warping):
             peaks, logs = best.peaks, best.logs
         if data.measure.has_density:
             best.search = best._search(frame.standardized(data.nodes), others)
-        guess, main = best.guess(), best.peaks.log_masses.argmax()
-        center = positive.nodes[positive.log_joint.argmax()]
-        best.data, best.support = data, Support.of(data.nodes, inside, center, guess.roots[main])
-        return best
+        return best._with_support(data, inside)
+
+    @property
+    def fitted(self) -> dict[str, Any]:
+        return {"top": self.top, "logs": self.logs, **vars(self.peaks), **vars(self.frame)}
+
+    @classmethod
+    @torch.no_grad()
+    def restored(cls, data: LogData, fitted: dict[str, Any]) -> Self:
+        frame = Frame(fitted["center"], fitted["root"], fitted["whitening"])
+        peaks = Peaks(fitted["heights"], fitted["centers"], fitted["roots"])
+        positive, inside = data.positive()
+        self = cls(positive, frame, fitted["top"], peaks)
+        self._condition(fitted["logs"], DenseSolver(self.features(positive.nodes)))
+        return self._with_support(data, inside)
+
+    def _with_support(self, data: LogData, inside: Tensor) -> Self:
+        """From the evaluations that are `inside` the support to all of them."""
+        root = self.guess().roots[self.peaks.log_masses.argmax()]
+        self.support = Support.of(data.nodes, inside, self.data.nodes[self._best], root)
+        self.data = data
+        return self
 
     def _condition(self, logs: Tensor, solver: DenseSolver) -> Tensor:
         """Set the hyperparameters, and return their log likelihood."""
@@ -174,11 +192,6 @@ class PeakedLikelihood(Warping):
             penalty = ((logs - means) / stddevs).square().sum() / 2 + charge
             return (self._condition(logs, solver) - penalty).clamp_min(-1e100)
 
-        @torch.enable_grad()
-        def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
-            value = -score(logs := means.new_tensor(point).requires_grad_()) / size
-            return value.item(), torch.autograd.grad(value, logs)[0].nan_to_num(0).cpu().numpy()
-
         # A wrong peak needs a large amplitude and a right one hardly any. Noise can pass for a
         # short lengthscale. None of these turns into another by small steps.
         start = means if start is None else start
@@ -186,14 +199,13 @@ class PeakedLikelihood(Warping):
         exact[[0, 2, 3]] -= 6
         knee = knee_for(self.data.logs - self.top, dim)
         noisy[0], noisy[2], noisy[3] = -6, start[:2].sum() + math.log(knee), -6
-        starts = torch.stack([means, start, exact, noisy]).clamp(*means.new_tensor(table[2:]))
+        limits = means.new_tensor(table[2:])
+        starts = torch.stack([means, start, exact, noisy]).clamp(*limits)
         self.score, logs = max(((float(score(z)), z) for z in starts), key=lambda pair: pair[0])
         if self.score > hopeless:
-            size, options = math.sqrt(len(solver.nodes)), {"maxfun": steps, "ftol": 1e-4}
-            found = minimize(
-                loss, logs.cpu().numpy(), jac=True, bounds=Bounds(*table[2:]), options=options
-            )
-            self.score = float(score(means.new_tensor(found.x)))
+            size = math.sqrt(len(solver.nodes))
+            _, logs = descend(lambda z: -score(z) / size, logs, limits, maxfun=steps, ftol=1e-4)
+            self.score = float(score(logs))
         return self
 
     def _search(self, visited: Tensor, rivals: list[Peaks]) -> Search:

@@ -143,6 +143,9 @@ class LogWarpedModel(Model):
         matrix = (posterior.scale_matrix + integral.numerical_variance) * unit**2
         return posterior.replace(loc=(unit * integral.mean)[None], scale_matrix=matrix)
 
+    def __repr__(self) -> str:
+        return f"LogWarpedModel: {self.factor:g} · exp of {self.latent}"
+
 
 def cubature_size(count: int) -> int:
     """Sobol points per replicate, for a GP with `count` nodes."""

@@ -1,15 +1,13 @@
 """MMLT (Chai and Garnett, 2019): f = exp(g), with its exact mean and covariance."""
 
 import copy
-from typing import Self
+from typing import Any, Self
 
-import numpy as np
 import torch
 from gpytorch.kernels import Kernel, ScaleKernel
 from gpytorch.means import ConstantMean
-from scipy.optimize import Bounds, minimize
 from torch import Tensor
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from torch.nn.utils import parameters_to_vector
 
 from gpytorch_bq.integrals.decompose import decompose
 from gpytorch_bq.integrals.gram import gram
@@ -20,6 +18,8 @@ from gpytorch_bq.models.warped.support import Support
 from gpytorch_bq.models.warped.warping import LogData, Warping
 from gpytorch_bq.numerics.cholesky import Cholesky
 from gpytorch_bq.numerics.constraints import LogScale
+from gpytorch_bq.numerics.descent import descend
+from gpytorch_bq.numerics.modules import substituted
 from gpytorch_bq.numerics.scales import span_of
 
 _LARGEST_VARIANCE = 500.0
@@ -30,20 +30,32 @@ class MatchedExponential(Warping):
     """g is log f less its largest value, `top`, with a constant mean and by default Matérn 3/2."""
 
     uses_variance = True
+    constant: Tensor
 
     def __init__(self, data: LogData) -> None:
         self.data, self.top = data, data.logs.max()
 
     @classmethod
-    @torch.no_grad()
     def of(cls, data: LogData, start: Self | Kernel | None = None, fit: bool = True) -> Self:
-        self, (positive, inside) = cls(data), data.positive()
         kernel = start.kernel if isinstance(start, Warping) else start
-        g, noise = positive.logs - self.top, 0.0 if positive.noise is None else positive.noise
         if kernel is None:
             kernel, fit = _default_kernel(data.measure), True
-        kernel, mean = _fitted(copy.deepcopy(kernel).to(g), positive.nodes, g.exp(), fit)
-        model = latent_model(positive.nodes, g, data.measure, noise, mean, kernel, False)
+        positive = data.positive()[0]
+        f = (positive.logs - data.logs.max()).exp()
+        return cls.restored(data, _fitted(copy.deepcopy(kernel).to(f), positive.nodes, f, fit))
+
+    @property
+    def fitted(self) -> dict[str, Any]:
+        return {"kernel": self.kernel, "constant": self.constant}
+
+    @classmethod
+    @torch.no_grad()
+    def restored(cls, data: LogData, fitted: dict[str, Any]) -> Self:
+        self, (positive, inside) = cls(data), data.positive()
+        g, noise = positive.logs - self.top, 0.0 if positive.noise is None else positive.noise
+        mean = ConstantMean().to(g)
+        self.constant = mean.constant = fitted["constant"]
+        model = latent_model(positive.nodes, g, data.measure, noise, mean, fitted["kernel"], False)
         self.kernel, self.snapshot = model.covar_module, model.parts().snapshot()
         guess = self.guess()
         self.support = Support.of(data.nodes, inside, guess.means[0], guess.roots[0])
@@ -72,28 +84,29 @@ def _default_kernel(measure: Measure) -> Kernel:
     return ScaleKernel(base, outputscale_constraint=LogScale())
 
 
-@torch.enable_grad()
-def _fitted(kernel: Kernel, x: Tensor, f: Tensor, fit: bool) -> tuple[Kernel, ConstantMean]:
+@torch.no_grad()
+def _fitted(kernel: Kernel, x: Tensor, f: Tensor, fit: bool) -> dict[str, Any]:
     """Fit the mean, and perhaps the kernel, to the values under the moments of exp(g).
 
     Fitted to the logarithms, the variance would follow the deepest ones, and exp of it overflow.
     """
-    mean = ConstantMean().to(f)
-    mean.constant = f.mean().log()
-    free = [mean.raw_constant, *(p for p in kernel.parameters() if fit and p.requires_grad)]
-    start = parameters_to_vector(free).detach()
+    free = [p for p in kernel.parameters() if fit and p.requires_grad]
+    start = parameters_to_vector([f.mean().log(), *free])
 
-    def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
-        vector_to_parameters(f.new_tensor(point), free)
-        covariance = gram(decompose(kernel, x.shape[-1]), x, x).clamp_max(50)
-        level = (mean.constant + covariance.diagonal() / 2).exp()
-        matrix = covariance.expm1() * level.outer(level)
-        factor = Cholesky.of(matrix.clone, 1e-6, most=1e-2)
+    def split(point: Tensor) -> tuple[Tensor, dict[int, Tensor]]:
+        constant, *parts = point.split([1, *(p.numel() for p in free)])
+        return constant[0], {id(p): part.view_as(p) for p, part in zip(free, parts, strict=True)}
+
+    def loss(point: Tensor) -> Tensor:
+        constant, raw = split(point)
+        covariance = gram(decompose(substituted(kernel, raw), x.shape[-1]), x, x).clamp_max(50)
+        level = (constant + covariance.diagonal() / 2).exp()
+        factor = Cholesky.of((covariance.expm1() * level.outer(level)).clone, 1e-6, most=1e-2)
         value = (factor.whiten((f - level)[:, None]).square().sum() + factor.logdet) / len(f)
-        gradient = parameters_to_vector(torch.autograd.grad(value, free, materialize_grads=True))
-        return value.nan_to_num(1e10).item(), gradient.nan_to_num(0).cpu().numpy()
+        return value.nan_to_num(1e10)
 
-    point = start.cpu().numpy()
-    found = minimize(loss, point, jac=True, bounds=Bounds(point - 3, point + 3), tol=1e-4)
-    vector_to_parameters(f.new_tensor(found.x), free)
-    return kernel, mean
+    limits = torch.stack([start - 3, start + 3])
+    constant, raw = split(descend(loss, start, limits, ftol=1e-4, gtol=1e-4)[1])
+    for parameter in free:
+        parameter.copy_(raw[id(parameter)])
+    return {"kernel": kernel, "constant": constant}

@@ -68,8 +68,7 @@ class WarpedModel(Model):
         method: "peaks", "wsabi-l", "wsabi-m", "mmlt" or "bbq".
         log: Whether `train_y` holds logarithms.
         covar_module: The latent GP's kernel, for any method but "peaks". By default Matérn 3/2
-            for "mmlt", and else RBF.
-            The latent GP sees the values divided by the largest.
+            for "mmlt", and else RBF. The latent GP sees the values divided by the largest.
         noise: The variance of `train_y`. By default "peaks" learns it, and the others take it as 0.
     """
 
@@ -124,14 +123,9 @@ class WarpedModel(Model):
         new = self._data(X, Y, noise, old)
         if (old.noise is None) != (new.noise is None):
             raise ValueError("Pass `noise` for the new values if, and only if, the model has it.")
-        parts = (old, new)
-        data = old.replace(
-            nodes=torch.cat([part.nodes for part in parts]),
-            logs=torch.cat([part.logs for part in parts]),
-            noise=None
-            if noise is None
-            else torch.cat([p.noise.expand_as(p.logs) for p in parts if p.noise is not None]),
-        )
+        nodes, logs = torch.cat([old.nodes, new.nodes]), torch.cat([old.logs, new.logs])
+        noises = [part.noise.expand_as(part.logs) for part in (old, new) if part.noise is not None]
+        data = LogData(nodes, logs, old.measure, torch.cat(noises) if noises else None)
         return self.of(self.warping.of(data, self.warping, fit=False), self.measure, self.log)
 
     @property
@@ -198,6 +192,11 @@ class WarpedModel(Model):
         log_mean, variance = self._log_moments(measure)
         return IntegralPosterior.normal(log_mean, math.log1p(variance), self.warping.data.logs)
 
+    @property
+    def method(self) -> str:
+        """The name of the method."""
+        return next(name for name, cls in METHODS.items() if type(self.warping) is cls)
+
     def __repr__(self) -> str:
-        method = next(name for name, cls in METHODS.items() if type(self.warping) is cls)
-        return f"WarpedModel({len(self.warping.data.logs)} nodes, {self.measure}, {method=})"
+        count = len(self.warping.data.logs)
+        return f"WarpedModel({count} nodes, {self.measure}, method={self.method!r})"

@@ -146,9 +146,8 @@ class Peaks(TensorTree):
             for _ in range(7):
                 step = torch.linalg.solve_ex(normal + (damping * unit).diag(), slope).result
                 trial = peaks.moved(step.nan_to_num(0, 0, 0).view(len(peaks), -1) * ease)
-                lower = (trial_error := misfit(trial)) + doubt * float(
-                    overshoot(trial).square().sum()
-                )
+                trial_error = misfit(trial)
+                lower = trial_error + doubt * float(overshoot(trial).square().sum())
                 if lower < loss:
                     break
                 damping *= 30
@@ -206,9 +205,8 @@ def first_peak(x: Tensor, heights: Tensor) -> Peaks:
     weights = compression(heights, knee_for(heights, dim))
     rows = basis[:, 0] * weights[:, None]
     sizes = rows.norm(dim=0) + 1e-300
-    steps = (torch.linalg.pinv(rows / sizes, rtol=1e-11) @ (weights * (heights - values)) / sizes)[
-        None
-    ]
+    inverse = torch.linalg.pinv(rows / sizes, rtol=1e-11)
+    steps = (inverse @ (weights * (heights - values)) / sizes)[None]
     precision = root @ root.mT + root @ _bend(steps, dim) @ root.mT
     if torch.linalg.eigvalsh(precision)[0, 0] < 0.5:
         return peak

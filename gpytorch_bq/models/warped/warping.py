@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from gpytorch.kernels import Kernel
@@ -94,6 +94,16 @@ class Warping(TensorTree, ABC):
     @abstractmethod
     def of(cls, data: LogData, start: Self | Kernel | None = None, fit: bool = True) -> Self:
         """Condition on data, from a kernel or an earlier result, with or without a new fit."""
+
+    @property
+    def fitted(self) -> dict[str, Any]:
+        """What has been learned from the data, under the names that it is stored by."""
+        return {"kernel": self.kernel}
+
+    @classmethod
+    def restored(cls, data: LogData, fitted: dict[str, Any]) -> Self:
+        """The same warping again, from its data and `fitted`."""
+        return cls.of(data, fitted["kernel"], fit=False)
 
     @abstractmethod
     def log_mean(self, nodes: Tensor, mean: Tensor, variance: Tensor) -> Tensor:

@@ -59,14 +59,14 @@ class LinearizedSquare(Warping):
 
     def closed_form(self, measure: Measure) -> tuple[Tensor | None, Tensor | None]:
         """With an RBF kernel the mean has a formula, and under a Gaussian so has the variance."""
-        snapshot, x = self.snapshot, self.snapshot.nodes
-        match k := snapshot.prior.covariance:
-            case Scaled(scale, Wave(Tensor() as precision, None)) if not isinstance(
-                measure, Sphere
-            ):
-                scale, precision = scale[0, 0], precision.expand(1, x.shape[-1])
+        snapshot, origin = self.snapshot, self.snapshot.nodes[0]
+        match k := snapshot.prior.covariance, isinstance(measure, Sphere):
+            case Scaled(scale, Wave(Tensor() as precision, None)), False:
+                scale, precision = scale[0, 0], precision.expand(1, len(origin))
             case _:
                 return None, None
+        # Far from 0 a midpoint would round, and the large weights would magnify that.
+        x, measure = snapshot.nodes - origin, measure.affine(origin, torch.ones_like(origin))
         # k(a, x) k(x, b) is a narrower kernel about the midpoint of a and b.
         middles = Points(((x[:, None] + x) / 2).flatten(0, 1))
         narrow = expect(Wave(2 * precision), middles, measure).view(len(x), -1)
@@ -81,10 +81,8 @@ class LinearizedSquare(Warping):
             return self.top + mean.log(), None
         # k(a, x) times the density is a Gaussian about a point between a and the measure's mean.
         covariance = torch.linalg.inv(torch.linalg.inv(measure.covariance) + precision[0].diag())
-        shifts, heights = (
-            ((x - measure.mean) * precision) @ covariance,
-            expect(k, Points(x), measure),
-        )
+        shifts = ((x - measure.mean) * precision) @ covariance
+        heights = expect(k, Points(x), measure)
         lags, blur = (shifts[:, None] - shifts).flatten(0, 1), 2 * covariance
         spread = measure.replace(mean=0 * measure.mean, variance=blur.diagonal(), matrix=blur)
         twice = heights.outer(heights) * expect(k, Points(lags), spread).view(len(x), -1)

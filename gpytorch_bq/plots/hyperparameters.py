@@ -1,50 +1,19 @@
-"""Plots of a marginalized model. They need matplotlib, from the `plots` extra."""
+"""What a marginalized model says of its hyperparameters."""
 
 import math
 from typing import Any
 
 import dynesty.plotting
-import matplotlib.pyplot as plt
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from gpytorch_bq.integrals.covariance import Covariance, Factors, Scaled, Sum
 from gpytorch_bq.integrals.waves import Wave, WaveMixture
-from gpytorch_bq.models.marginalized import MarginalizedModel, systematic_resample
-from gpytorch_bq.numerics.inputs import as_points
+from gpytorch_bq.models.marginalized import MarginalizedModel
+from gpytorch_bq.numerics.sampling import systematic_resample
 from gpytorch_bq.numerics.scales import resolvable_cycles, span_of
-
-__all__ = ["corner", "prediction", "spectrum"]
-
-
-@torch.no_grad()
-def prediction(
-    marginal: MarginalizedModel, x: Any = None, level: float = 0.95, ax: Axes | None = None
-) -> Axes:
-    """The data in one dimension, the mixture's mean, and its band for new observations.
-
-    Args:
-        marginal: The model.
-        x: Where to predict; by default across the data and a fifth beyond on each side.
-        level: The band's probability.
-        ax: Where to draw; by default a new figure.
-    """
-    model = marginal.members[0].model
-    data, values = model.train_inputs[0].double(), model.train_targets
-    if data.shape[-1] != 1:
-        raise ValueError("`prediction` draws one dimension. Plot a slice of `predictive(x)`.")
-    if x is None:
-        x = data.min() + span_of(data) * torch.linspace(-0.2, 1.2, 500).to(data)
-    grid = as_points(x, "x", 1)[:, 0].sort().values.cpu()
-    predictive, ax = marginal.predictive(grid), ax or plt.subplots(layout="constrained")[1]
-    lower, upper = (end.cpu() for end in predictive.interval(level))
-    ax.fill_between(grid, lower, upper, alpha=0.3, linewidth=0, label=f"{100 * level:g}% band")
-    ax.plot(grid, predictive.mean.cpu(), linewidth=1, label="mean")
-    ax.plot(data.cpu(), values.cpu(), "k.", markersize=4, label="data")
-    ax.set(xlabel="x", ylabel="y")
-    ax.legend(frameon=False)
-    return ax
+from gpytorch_bq.plots.drawing import axes_or_new, line_in_band
 
 
 @torch.no_grad()
@@ -68,9 +37,8 @@ def spectrum(
     densities = (masses.diff() / edges.diff())[systematic_resample(marginal.weights, len(masses))]
     levels = densities.new_tensor([(1 - level) / 2, 0.5, (1 + level) / 2])
     lower, median, upper = densities.quantile(levels, 0).cpu()
-    middles, ax = (edges[1:] + edges[:-1]).cpu() / 2, ax or plt.subplots(layout="constrained")[1]
-    ax.fill_between(middles, lower, upper, alpha=0.3, linewidth=0, label=f"{100 * level:g}% band")
-    ax.plot(middles, median, linewidth=1, label="median")
+    middles, ax = (edges[1:] + edges[:-1]).cpu() / 2, axes_or_new(ax)
+    line_in_band(ax, middles, (median, lower, upper), "median", level)
     top = 3 * float(upper.max())
     ax.set(yscale="log", ylim=(1e-7 * top, top))
     ax.set(xlabel="frequency, in cycles per unit of x", ylabel="spectral density")

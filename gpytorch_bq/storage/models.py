@@ -1,0 +1,123 @@
+"""Storing models, posteriors and results."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from dynesty.utils import Results
+from torch import Tensor
+
+from gpytorch_bq.integration.result import EvidenceResult, IntegrationResult, Result, Step
+from gpytorch_bq.measures.inverse_cdf import Domain, node_measure
+from gpytorch_bq.models.marginalized import MarginalizedModel
+from gpytorch_bq.models.member import Member
+from gpytorch_bq.models.model import BQModel
+from gpytorch_bq.models.warped.logarithm import LogWarpedModel
+from gpytorch_bq.models.warped.model import METHODS, WarpedModel
+from gpytorch_bq.models.warped.warping import LogData
+from gpytorch_bq.posterior import IntegralPosterior
+from gpytorch_bq.storage.kind import Fields, Kind
+from gpytorch_bq.storage.modules import check_priors, priors_of, register_priors
+
+_OF_A_RUN = (
+    "log_evidence",
+    "log_evidence_error",
+    "num_likelihood_calls",
+    "num_failed_factorizations",
+    "results",
+    "alternatives",
+)
+
+
+def _of_model(model: BQModel) -> Fields:
+    """A subclass is stored as the plain model, once its `forward` is found to be that model's."""
+    model.parts()
+    check_priors(priors := priors_of(model))
+    names = ["likelihood", "measure", "covar_module", "mean_module", "solver"]
+    names += ["inducing_points", "scale_prior", "training"]
+    data = {"train_x": model.train_inputs[0], "train_y": model.train_targets, "priors": priors}
+    return data | {name: getattr(model, name) for name in names}
+
+
+def _build_model(
+    inducing_points: Tensor | None, scale_prior: Any, training: bool, priors: Fields, **rest: Any
+) -> BQModel:
+    model = BQModel(**rest, inducing_points=None if inducing_points is None else 1)
+    model.inducing_points, model.scale_prior = inducing_points, scale_prior
+    register_priors(model, priors)
+    return model.train(training)
+
+
+def _build_member(model: BQModel, samples: dict[str, Tensor], options: Fields) -> Member:
+    return Member(model, {id(model.get_parameter(n)): s for n, s in samples.items()}, **options)
+
+
+def _build_marginalized(members: Any, weights: Tensor, **of_run: Any) -> MarginalizedModel:
+    marginal = MarginalizedModel(members, weights)
+    for name in _OF_A_RUN:
+        setattr(marginal, name, of_run[name])
+    return marginal
+
+
+def _of_dynesty(results: Results) -> Fields:
+    """Its bounds are objects, and here always the unit cube."""
+    fields = {key: value for key, value in results.asdict().items() if key != "bound"}
+    lists = {k: v.tolist() for k, v in fields.items() if getattr(v, "dtype", None) == np.object_}
+    return fields | lists
+
+
+def _build_dynesty(**fields: Any) -> Results:
+    return Results({k: np.array(v) if isinstance(v, list) else v for k, v in fields.items()})
+
+
+def _of_warped(model: WarpedModel) -> Fields:
+    data = {name: getattr(model.warping.data, name) for name in ("nodes", "logs", "noise")}
+    own = {name: getattr(model, name) for name in ("measure", "log", "method")}
+    return data | own | {"fitted": model.warping.fitted}
+
+
+def _build_warped(
+    nodes: Tensor, measure: Domain, log: bool, method: str, fitted: Fields, **values: Any
+) -> WarpedModel:
+    data = LogData(nodes, measure=node_measure(measure).to(nodes.device), **values)
+    return WarpedModel.of(METHODS[method].restored(data, fitted), measure, log)
+
+
+def _result_kind(cls: type[Result], *names: str) -> Kind:
+    def build(history: Any, model: Any, **fields: Any) -> Result:
+        steps = tuple(map(Step._make, history))
+        return cls(**fields, history=steps, _model=model and partial(_constant, model))
+
+    common = "posterior", "success", "message", "x", "y", "history"
+    return Kind.of(cls, *common, *names, build=build, model=lambda r: r._model and r.model)
+
+
+def _constant(model: Any) -> Any:
+    return model
+
+
+KINDS = {
+    "BQModel": Kind(lambda obj: isinstance(obj, BQModel), _of_model, _build_model),
+    "member": Kind.of(
+        Member,
+        "model",
+        "options",
+        build=_build_member,
+        samples=lambda member: dict(zip(member.names, (s.data for s in member.raw), strict=True)),
+    ),
+    "MarginalizedModel": Kind.of(
+        MarginalizedModel,
+        "weights",
+        *_OF_A_RUN,
+        build=_build_marginalized,
+        members=lambda marginal: list(marginal.members),
+    ),
+    "dynesty results": Kind(lambda obj: isinstance(obj, Results), _of_dynesty, _build_dynesty),
+    "LogWarpedModel": Kind.of(LogWarpedModel, "latent", "factor"),
+    "WarpedModel": Kind(lambda obj: isinstance(obj, WarpedModel), _of_warped, _build_warped),
+    "IntegralPosterior": Kind.of(
+        IntegralPosterior, "loc", "scale_matrix", "weights", "dof", "event_shape"
+    ),
+    "IntegrationResult": _result_kind(IntegrationResult),
+    "EvidenceResult": _result_kind(EvidenceResult, "samples", "weights"),
+}
