@@ -1,7 +1,5 @@
 """`bq.evidence`: its accuracy, the named methods, PyVBMC, and a long dynesty run."""
 
-import argparse
-import warnings
 from functools import partial
 
 import dynesty
@@ -11,7 +9,7 @@ from scipy import special, stats
 
 import gpytorch_bq as bq
 from benchmarks.likelihoods import PROBLEMS
-from benchmarks.timing import header, row, timed
+from benchmarks.timing import header, row, run_on_seeds, timed
 from gpytorch_bq.models.warped.model import METHODS
 
 SINGLE_MODE = ["Gaussian, 2", "Gaussian, 5", "ridge, 2", "heavy tails, 2", "regression, 6"]
@@ -111,19 +109,5 @@ def references(seeds):
         row(name, f"{problem.exact:.3f}", f"{run.logz[-1]:.3f}", run.logzerr[-1], sum(run.ncall))
 
 
-def main():
-    parts = {part.__name__: part for part in (accuracy, methods, peer, references)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument(
-        "--first-seed", type=int, default=200, help="those below 200 were seen in tuning"
-    )
-    parser.add_argument("--draws", type=int, default=20)
-    args = parser.parse_args()
-    warnings.simplefilter("ignore")
-    for name in args.parts:
-        parts[name](range(args.first_seed, args.first_seed + args.draws))
-
-
 if __name__ == "__main__":
-    main()
+    run_on_seeds(__doc__, [accuracy, methods, peer, references], first_seed=200)

@@ -1,7 +1,5 @@
 """`bq.integrate` with its defaults: on the Genz suite beside the peers, and on other integrands."""
 
-import argparse
-import warnings
 from functools import partial
 
 import numpy as np
@@ -10,7 +8,7 @@ import gpytorch_bq as bq
 from benchmarks import peers
 from benchmarks.genz import DIFFICULTY, Genz
 from benchmarks.integrands import problems
-from benchmarks.timing import header, row, timed
+from benchmarks.timing import header, row, run_on_seeds, timed
 
 BUDGETS = {1: 30, 2: 60, 5: 150}
 
@@ -106,17 +104,5 @@ def large(seeds):
         row(family, *outcome(result, f.exact)[:2], seconds)
 
 
-def main():
-    parts = {part.__name__: part for part in (genz, stopping, acquisitions, beyond, large)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--first-seed", type=int, default=100, help="0 to 23 were used in tuning")
-    parser.add_argument("--draws", type=int, default=20)
-    args = parser.parse_args()
-    warnings.simplefilter("ignore")
-    for name in args.parts:
-        parts[name](range(args.first_seed, args.first_seed + args.draws))
-
-
 if __name__ == "__main__":
-    main()
+    run_on_seeds(__doc__, [genz, stopping, acquisitions, beyond, large], first_seed=100)

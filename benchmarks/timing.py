@@ -1,7 +1,9 @@
-"""Timing and tables."""
+"""Timing, tables and the command line."""
 
+import argparse
 import statistics
 import time
+import warnings
 
 
 def timed(job):
@@ -34,3 +36,16 @@ def header(*names):
     print()
     row(*names)
     print("|---" * len(names) + "|")
+
+
+def run_on_seeds(description, parts, first_seed):
+    """A command line for functions that each take a range of seeds."""
+    parts = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--first-seed", type=int, default=first_seed, help="lower ones tuned it")
+    parser.add_argument("--draws", type=int, default=20)
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    for name in args.parts:
+        parts[name](range(args.first_seed, args.first_seed + args.draws))

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from botorch.models import SingleTaskGP
+from scipy import stats
 
 import gpytorch_bq as bq
 from tests.helpers import assert_close, tensor
@@ -196,3 +197,25 @@ def test_hard_nodes(name, way):
     posterior = WAYS[way](*problem)
     widest = {"one node": 100, "constant values": 1}.get(name, 0.03)
     assert abs(posterior.mean - exact) < 4 * posterior.stddev < 4 * widest * exact
+
+
+def test_scipys_distributions_are_measures():
+    pairs = [
+        (stats.norm([1, 2], 3), bq.Gaussian([1, 2], 9)),
+        (stats.uniform(1, 2), bq.Box(1, 3, normalize=True)),
+        (
+            stats.multivariate_normal([0, 1], [[2, 1], [1, 3]]),
+            bq.Gaussian([0, 1], [[2, 1], [1, 3]]),
+        ),
+    ]
+    for given, measure in pairs:
+        assert_close(bq.designs.sobol(given, 8, 0), bq.designs.sobol(measure, 8, 0))
+
+
+@pytest.mark.parametrize("method", ["active", "lattice"])
+def test_integrate_takes_any_independent_distributions(method):
+    given = [stats.gamma(2), bq.Box(1, 3, normalize=True), bq.Gaussian(1, 0.25)]
+    result = bq.integrate(lambda x: x[:, 0].sin() + x[:, 1:].prod(1), given, seed=0, method=method)
+    assert abs(result.integral - 2.5) < 4 * result.standard_error < 0.03
+    with pytest.raises(TypeError, match="InverseCDF"):
+        bq.integrate(torch.sin, stats.gamma(2), kernel=RBF)

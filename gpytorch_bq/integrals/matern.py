@@ -20,7 +20,11 @@ def matern_profile(nu: float, s: Tensor) -> Tensor:
     """P(s) exp(−s)."""
     s = s.clamp_max(-math.log(NEGLIGIBLE))
     decay = (s * -LOG2_E).exp2_()
-    return decay if nu == 0.5 else decay * horner(POLYNOMIALS[nu], s)
+    if nu == 0.5:
+        return decay
+    # Each line is one pass over the memory, which is what takes the time.
+    rise = s if nu == 1.5 else torch.addcmul(s, s, s, value=1 / 3)
+    return torch.addcmul(decay, decay, rise)
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ values are complex, and k(y, x) is the conjugate of k(x, y).
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import groupby
+from itertools import groupby, islice
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -86,14 +87,30 @@ class _KernelMean(TensorTree):
         return expect(self.k, Points(self.x[..., tile[0], :]), self.measure)
 
 
-def expect_each(k: Covariance, measures: Sequence[Measure], right: Measure) -> Tensor:
-    """`(*batch, len(measures))`. Runs of boxes, and of Gaussians, are integrated as one."""
-    results = []
+def _stacked(measures: Sequence[Measure]) -> Iterator[tuple[Measure, int]]:
+    """Runs of boxes, and of Gaussians, are integrated as one. Each comes with its length."""
     for kind, group in groupby(measures, type):
         run: list[Any] = list(group)
-        lefts = [kind.stack(run)] if issubclass(kind, Box | Gaussian) and len(run) > 1 else run
-        results += [expect(k, left, right) for left in lefts]
-    return results[0] if len(results) == 1 else torch.cat(results, -1)
+        if issubclass(kind, Box | Gaussian) and len(run) > 1:
+            yield kind.stack(run), len(run)
+        else:
+            yield from ((measure, 1) for measure in run)
+
+
+def expect_each(k: Covariance, measures: Sequence[Measure], right: Measure) -> Tensor:
+    """`(*batch, len(measures))`."""
+    return torch.cat([expect(k, left, right) for left, _ in _stacked(measures)], -1)
+
+
+def expect_earlier(k: Covariance, measures: Sequence[Measure]) -> Iterator[Tensor]:
+    """`(*batch, i)`: for the measure of each index i from 1 on, that with all those before it."""
+    earlier: list[Measure] = []
+    remaining = iter(measures)
+    for stack, length in _stacked(measures):
+        for i, right in enumerate(islice(remaining, length)):
+            if lefts := [*earlier, stack.map(itemgetter(slice(i)))] if i else earlier:
+                yield torch.cat([expect(k, left, right) for left in lefts], -1)
+        earlier.append(stack)
 
 
 def _total(terms: Iterable[Tensor]) -> Tensor:

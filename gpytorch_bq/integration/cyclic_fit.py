@@ -23,6 +23,7 @@ _TRIAL_SIZE = 2**13
 """The weight is chosen on so many of the first nodes, which are a lattice or a net themselves."""
 _CAUTION = 1.25
 _DOF = 8.0
+_PIECES = 8
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class CyclicFit:
     Attributes:
         scale: The kernel's outputscale.
         variance: That of the average.
+        surprise: The squared errors of smaller rules, over what the kernel expects of them.
     """
 
     nodes: Tensor
@@ -39,6 +41,7 @@ class CyclicFit:
     kernel: Cyclic
     scale: float
     variance: float
+    surprise: float
 
     @classmethod
     def of(cls, nodes: Tensor, values: Tensor, digital: bool) -> Self:
@@ -60,9 +63,18 @@ class CyclicFit:
         rivals = [k for _, k in trials[max(best - (len(nodes) > _TRIAL_SIZE), 0) : best + 1]]
         fits = (conditioned(kernel, LatticeSolver(nodes, kernel)) for kernel in rivals)
         kernel, fit = max(zip(rivals, fits, strict=True), key=lambda f: float(f[1].log_likelihood))
-        scale, average = unit**2 * float(fit.scale), fit.whitening.average_variance(cube)
-        assert average is not None
-        return cls(nodes, values, kernel, scale, scale * float(average / (1 - average)))
+        scale = unit**2 * float(fit.scale)
+
+        def variance(snapshot: Snapshot) -> float:
+            average = snapshot.whitening.average_variance(cube)
+            assert average is not None
+            return scale * float(average / (1 - average))
+
+        # Each piece is a shifted rule of its own, so their scatter tests the model's error bar.
+        pieces = values.view(_PIECES, -1)
+        expected = variance(conditioned(kernel, LatticeSolver(nodes[: pieces.shape[1]], kernel)))
+        surprise = float(pieces.mean(1).var()) / expected
+        return cls(nodes, values, kernel, scale, variance(fit), surprise)
 
     def estimate(self, level: float, mass: float) -> Estimate:
         """For the function that is `level` plus the values.
@@ -70,8 +82,9 @@ class CyclicFit:
         The error is a few Fourier coefficients, which vary more than the many that were seen.
         """
         round_off = (ROUND_OFF * math.hypot(level, float(spread_of(self.values)))) ** 2
-        variance = _CAUTION**2 * self.variance + round_off
-        return Estimate(level * mass, variance * mass**2, _DOF, 1, _CAUTION**2, 0)
+        widening = _CAUTION**2 * max(self.surprise, 1)
+        variance = (widening * self.variance + round_off) * mass**2
+        return Estimate(level * mass, variance, _DOF, self.surprise, widening, 0)
 
     def model(self, integral: float, mass: float) -> BQModel:
         """Of the integrand as the rule saw it: on the unit cube, made periodic, times the mass."""

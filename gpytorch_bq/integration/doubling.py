@@ -66,7 +66,7 @@ class Doubling:
         transform: str | None,
     ) -> None:
         self._domain, self._measure, self.rtol, self.atol = domain, node_measure(domain), rtol, atol
-        if as_count(max_evals, "max_evals", 8) > MAX_POINTS:
+        if as_count(max_evals, "max_evals", 16) > MAX_POINTS:
             raise ValueError(f"`max_evals` must be at most {MAX_POINTS:,}.")
         self.max_evals, dim = 2 ** (int(max_evals).bit_length() - 1), self._measure.cube_dim
         entries = self.max_evals * (6 * dim + 16)

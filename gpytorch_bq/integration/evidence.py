@@ -7,15 +7,13 @@ from concurrent.futures import Executor
 from typing import Any
 
 from gpytorch.kernels import Kernel
-from torch.distributions import Distribution
 
 from gpytorch_bq.integration.call import run
 from gpytorch_bq.integration.loop import Loop, check_settings
 from gpytorch_bq.integration.nonnegative import Logarithmic
 from gpytorch_bq.integration.result import EvidenceResult, Result
 from gpytorch_bq.integration.strategy import AcquisitionFactory
-from gpytorch_bq.measures import InverseCDF
-from gpytorch_bq.measures.inverse_cdf import Domain, as_domain, to_points
+from gpytorch_bq.measures.inverse_cdf import as_any_domain, to_points
 from gpytorch_bq.models.warped.model import warping_named
 
 
@@ -59,7 +57,9 @@ class EvidenceEstimator(Loop[EvidenceResult]):
     ) -> None:
         if not 0 <= atol < math.inf:
             raise ValueError(f"`atol` must be 0 or more, not {atol}.")
-        domain, seed, noise = check_settings(_as_prior(prior), seed, acquisition, noise)
+        domain, seed, noise = check_settings(
+            as_any_domain(prior, "prior"), seed, acquisition, noise
+        )
         warping = warping_named(method, "method", domain.dim, kernel)
         self._logarithmic = Logarithmic(domain, seed, warping, kernel, acquisition, noise)
         super().__init__(self._logarithmic, 0.0, atol, max_evals, x, y, checkpoint)
@@ -72,16 +72,6 @@ class EvidenceEstimator(Loop[EvidenceResult]):
             samples = to_points(self._logarithmic.domain, samples)
         kept = weights > 0
         return EvidenceResult(**vars(common), samples=samples[kept], weights=weights[kept])
-
-
-def _as_prior(prior: Any) -> Domain:
-    """What has no kernel integrals is taken by its quantiles."""
-    try:
-        return as_domain(prior, "prior")
-    except TypeError:
-        if isinstance(prior, list | tuple | Distribution) or hasattr(prior, "ppf"):
-            return InverseCDF(prior)
-        raise
 
 
 def evidence(

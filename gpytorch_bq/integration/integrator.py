@@ -15,7 +15,7 @@ from gpytorch_bq.integration.nonnegative import Nonnegative
 from gpytorch_bq.integration.result import IntegrationResult, Result
 from gpytorch_bq.integration.signed import Signed
 from gpytorch_bq.integration.strategy import AcquisitionFactory, Strategy
-from gpytorch_bq.measures.inverse_cdf import as_domain
+from gpytorch_bq.measures.inverse_cdf import as_any_domain, as_domain
 from gpytorch_bq.models.warped.model import warping_named
 
 
@@ -25,7 +25,7 @@ class Integrator(Loop[IntegrationResult]):
     Call `ask` for points and `tell` with their values until `done`, and then `result`.
 
     Args:
-        measure: A measure, a torch distribution or an `InverseCDF`.
+        measure: A measure, a torch or frozen SciPy distribution, or a list of independent ones.
         rtol: Stop once half the 95% interval is within this share of the estimate,
         atol: or within this. With both 0, the whole of `max_evals` is spent.
         max_evals: The most evaluations in all, earlier ones included. At most 10,000.
@@ -58,7 +58,9 @@ class Integrator(Loop[IntegrationResult]):
         checkpoint: str | os.PathLike[str] | None = None,
     ) -> None:
         _check_tolerances(rtol, atol)
-        domain, seed, noise = check_settings(as_domain(measure), seed, acquisition, noise)
+        # A change of variables would change what the user's kernel acts on.
+        domain = (as_any_domain if kernel is None else as_domain)(measure, "measure")
+        domain, seed, noise = check_settings(domain, seed, acquisition, noise)
         if nonnegative:
             name = nonnegative if isinstance(nonnegative, str) else "peaks"
             method = warping_named(name, "nonnegative", domain.dim, kernel)
@@ -97,7 +99,7 @@ def integrate(
 
     Args:
         f: Takes an `(n, d)` float64 tensor and returns n values, as a tensor, array or list.
-        measure: A measure, a torch distribution or an `InverseCDF`.
+        measure: A measure, a torch or frozen SciPy distribution, or a list of independent ones.
         rtol: Stop once half the 95% interval is within this share of the estimate,
         atol: or within this. With both 0, the whole of `max_evals` is spent.
         max_evals: The most evaluations in all, earlier ones included: 200 by default, and at most
@@ -134,7 +136,7 @@ def integrate(
                 f"`method={method!r}` is for cheap functions, and takes no `{unused[0]}`."
             )
         _check_tolerances(rtol, atol)
-        domain, stream, _ = check_settings(as_domain(measure), seed, None, None)
+        domain, stream, _ = check_settings(as_any_domain(measure, "measure"), seed, None, None)
         budget = 2**20 if max_evals is None else max_evals
         return Doubling(domain, rtol, atol, budget, stream, method == "net", transform)
 

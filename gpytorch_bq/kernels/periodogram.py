@@ -3,8 +3,8 @@
 import math
 
 import torch
-from scipy.stats import qmc
 from torch import Tensor
+from torch.quasirandom import SobolEngine
 
 from gpytorch_bq.numerics.sampling import some_rows
 from gpytorch_bq.numerics.scales import resolvable_cycles, spread_of
@@ -55,9 +55,9 @@ def _candidates(highest: Tensor, count: int) -> Tensor:
     """Frequencies about an eighth of a cycle apart, lowest first. Only the first is positive."""
     dim = len(highest)
     wanted = min(max(float((16 * highest).prod()) / 2, count + 2), _MAX_CANDIDATES)
-    u = highest.new_tensor(
-        qmc.Sobol(dim, scramble=False).random_base2(math.ceil(math.log2(wanted)))
-    )
+    with torch.device("cpu"):
+        u = SobolEngine(dim).draw_base2(math.ceil(math.log2(wanted)), dtype=torch.float64)
+    u = u.to(highest)
     u = torch.cat([u[1:, :1], 2 * u[1:, 1:] - 1], -1)
     if dim > 2:  # Too few to fill the box, so favor the low frequencies.
         u = u * u.abs()

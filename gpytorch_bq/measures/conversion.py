@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import scipy  # It loads `stats` on first use.
 from torch import distributions
 
 from gpytorch_bq.measures.base import Measure
@@ -12,7 +13,7 @@ from gpytorch_bq.numerics.inputs import Device
 
 
 def as_measure(value: Any, name: str = "measure", device: Device = None) -> Measure:
-    """Return a measure as it is, or the measure that matches a torch distribution."""
+    """Return a measure as it is, or the measure that matches a torch or SciPy distribution."""
     measure = value if isinstance(value, Measure) else _convert(value, name)
     return measure if device is None or measure.device == device else measure.to(device)
 
@@ -53,6 +54,14 @@ def _elementary(value: Any, name: str, index: Any) -> Measure:
             value.loc[index].ndim == 1
         ):
             return Gaussian(value.loc[index], value.covariance_matrix[index])
+    if type(value) is type(scipy.stats.multivariate_normal()):
+        return Gaussian(value.mean, value.cov)
+    family = type(getattr(value, "dist", None))
+    if family is type(scipy.stats.norm):
+        return Gaussian(value.mean(), value.var())
+    if family is type(scipy.stats.uniform):
+        lower, upper = value.support()
+        return Box(lower, upper, normalize=True)
     if isinstance(value, distributions.Distribution) or hasattr(value, "ppf"):
         raise TypeError(
             f"`{name}` is a {type(value).__name__}, which has no kernel integrals (Normal, "
@@ -61,5 +70,5 @@ def _elementary(value: Any, name: str, index: Any) -> Measure:
         )
     raise TypeError(
         f"`{name}` must be a measure, such as `bq.Box(lower, upper)` or `bq.Gaussian(mean, "
-        f"covariance)`, or a torch distribution, not {type(value).__name__}."
+        f"covariance)`, or a distribution, not {type(value).__name__}."
     )

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import scipy
 import torch
 from torch import Tensor, distributions
 
 from gpytorch_bq.measures.base import Measure, normal_quantile
+from gpytorch_bq.measures.box import Box
 from gpytorch_bq.measures.conversion import as_measure
 from gpytorch_bq.measures.gaussian import Gaussian
 from gpytorch_bq.numerics.inputs import as_points
@@ -21,7 +23,8 @@ class InverseCDF:
 
     Args:
         marginals: A scalar torch distribution, a batch of them, a frozen `scipy.stats`
-            distribution, or a list of those with one or more coordinates each.
+            distribution, a normalized `Box`, a diagonal `Gaussian`, or a list of those with one or
+            more coordinates each.
     """
 
     def __init__(self, marginals: Any) -> None:
@@ -64,6 +67,17 @@ def as_domain(value: Any, name: str = "measure") -> Domain:
     return value if isinstance(value, InverseCDF) else as_measure(value, name)
 
 
+def as_any_domain(value: Any, name: str) -> Domain:
+    """`as_domain`, which takes other distributions, or a list of them, by their quantiles."""
+    try:
+        return as_domain(value, name)
+    except TypeError:
+        listed = value if isinstance(value, list | tuple) else [value]
+        if any(isinstance(m, distributions.Distribution) or hasattr(m, "ppf") for m in listed):
+            return InverseCDF(value)
+        raise
+
+
 def node_measure(domain: Domain) -> Measure:
     """The measure as kernels see it."""
     return domain.normal if isinstance(domain, InverseCDF) else domain
@@ -80,6 +94,12 @@ def to_points(domain: Domain, nodes: Tensor) -> Tensor:
 
 
 def _checked(distribution: Any) -> tuple[Univariate, int]:
+    match distribution:
+        case Box(normalize=True):
+            lower, upper = distribution.bounds.numpy(force=True)
+            distribution = scipy.stats.uniform(lower, upper - lower)
+        case Gaussian(matrix=None):
+            distribution = distributions.Normal(distribution.mean, distribution.variance.sqrt())
     while isinstance(distribution, distributions.Independent):
         distribution = distribution.base_dist
     marginal = Univariate(distribution)

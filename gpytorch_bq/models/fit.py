@@ -4,10 +4,10 @@ import math
 from dataclasses import replace
 
 import torch
-from scipy.stats import qmc
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
+from gpytorch_bq.designs.random import SobolStream
 from gpytorch_bq.models.guesses import initialize_spectral_mixtures
 from gpytorch_bq.models.hyperparameters import Hyperparameter, Hyperparameters, Raw
 from gpytorch_bq.models.noise import noise_of
@@ -132,8 +132,7 @@ class _Search:
     @torch.no_grad()
     def starts(self, count: int) -> list[Tensor]:
         """The current values, where there are any, and the likeliest draws of the default prior."""
-        sobol = qmc.Sobol(self.space.size, seed=0).random(_CANDIDATES)
-        u = self.limits.new_tensor(sobol)
+        u = SobolStream(self.space.size, 0).take(_CANDIDATES).to(self.limits)
         u[:2] = 0.5
         columns = []
         for entry in self.space:

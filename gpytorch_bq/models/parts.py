@@ -178,7 +178,7 @@ def integrals_against(measure: Any, dim: int, device: torch.device) -> tuple[Int
         if each.dim != dim:
             raise ValueError(
                 f"`measure` has {each.dim} dimension(s), but the model's inputs have {dim}. Give "
-                "it one entry per input dimension."
+                "it one entry per input dimension; `bq.Product` joins independent measures."
             )
     return Integrals.against(measures), joint
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+import scipy
 import torch
-from scipy import stats
 from torch import Tensor, distributions
 
 
@@ -16,14 +16,14 @@ def _frozen(distribution: Any) -> Any:
     match distribution:
         case distributions.Gamma():
             shape, rate = values("concentration", "rate")
-            return stats.gamma(shape, scale=1 / rate)
+            return scipy.stats.gamma(shape, scale=1 / rate)
         case distributions.InverseGamma():
             shape, rate = values("concentration", "rate")
-            return stats.invgamma(shape, scale=rate)
+            return scipy.stats.invgamma(shape, scale=rate)
         case distributions.Beta():
-            return stats.beta(*values("concentration1", "concentration0"))
+            return scipy.stats.beta(*values("concentration1", "concentration0"))
         case distributions.StudentT():
-            return stats.t(*values("df", "loc", "scale"))
+            return scipy.stats.t(*values("df", "loc", "scale"))
     return distribution
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpytorch_bq.integrals.covariance import Covariance
 from gpytorch_bq.integrals.gram import gram, gram_diagonal
-from gpytorch_bq.integrals.rules import expect, expect_each
+from gpytorch_bq.integrals.rules import expect, expect_earlier
 from gpytorch_bq.measures import Measure, Points
 from gpytorch_bq.numerics.trees import TensorTree
 from gpytorch_bq.posterior.prior import Basis, Prior
@@ -67,8 +67,8 @@ class Integrals(TensorTree):
         if len(self.measures) == 1:
             return variance[..., None]
         below = variance.new_zeros(*variance.shape, len(self.measures))
-        for i, measure in enumerate(self.measures[1:], 1):
-            below[..., i, :i] = expect_each(k, self.measures[:i], measure).real
+        for i, row in enumerate(expect_earlier(k, self.measures), 1):
+            below[..., i, :i] = row.real
         return (below + below.mT) * self.masses.outer(self.masses) + variance.diag_embed()
 
 

@@ -17,12 +17,11 @@ from torch import Tensor
 from gpytorch_bq.numerics.archives import damaged, read_archive, write_archive
 from gpytorch_bq.numerics.inputs import Device
 from gpytorch_bq.storage import measures, models, modules
-from gpytorch_bq.storage.kind import UnstorableError
-from gpytorch_bq.storage.names import NAMED
+from gpytorch_bq.storage.kind import Fields, UnstorableError
+from gpytorch_bq.storage.names import named
 
 _FORMAT, _VERSION = "gpytorch_bq object", 1
 _KINDS = models.KINDS | modules.KINDS | measures.KINDS
-_NAMES = {id(value): name for name, value in NAMED.items()}
 
 
 def save(obj: Any, path: str | os.PathLike[str]) -> None:
@@ -65,7 +64,7 @@ def load(
         raise ValueError(f"{path} has the format {manifest['version']}, of a newer gpytorch_bq.")
     if not ours or manifest["arrays"] != len(arrays) - 1:  # A damaged index can hide some.
         raise damaged(path)
-    reader = _Reader(arrays, device, NAMED | {_own_name(cls): cls for cls in classes})
+    reader = _Reader(arrays, device, named() | {_own_name(cls): cls for cls in classes})
     with torch.random.fork_rng(devices=[]):
         for entry in manifest["objects"]:
             reader.build(entry["kind"], entry["fields"])
@@ -79,6 +78,7 @@ def _own_name(cls: type) -> str:
 class _Writer:
     def __init__(self) -> None:
         self.arrays: dict[str, np.ndarray] = {}
+        self._names = {id(value): name for name, value in named().items()}
         self.objects: list[dict[str, Any]] = []
         self._seen: dict[int, tuple[Any, Any]] = {}  # Holding an object keeps its `id` its own.
 
@@ -101,8 +101,8 @@ class _Writer:
         return self._seen[id(value)][1]
 
     def _reference(self, value: Any) -> dict[str, Any]:
-        if id(value) in _NAMES or isinstance(value, type):
-            return {"name": _NAMES.get(id(value)) or _own_name(value)}
+        if id(value) in self._names or isinstance(value, type):
+            return {"name": self._names.get(id(value)) or _own_name(value)}
         for name, kind in _KINDS.items():
             if kind.holds(value):
                 self.objects.append({"kind": name, "fields": self.encoded(kind.fields(value))})
@@ -111,12 +111,13 @@ class _Writer:
             key, is_tensor = str(len(self.arrays)), isinstance(value, Tensor)
             self.arrays[key] = value.numpy(force=True) if isinstance(value, Tensor) else value
             return {"tensor" if is_tensor else "array": key}
-        raise UnstorableError(value, "It is not a model, result, kernel or measure of gpytorch_bq.")
+        reason = "It is no model, result, kernel or measure of ours. Save its `state_dict`."
+        raise UnstorableError(value, reason)
 
 
 class _Reader:
-    def __init__(self, arrays: dict[str, np.ndarray], device: Device, named: dict[str, Any]):
-        self._arrays, self._device, self._named = arrays, device, named
+    def __init__(self, arrays: dict[str, np.ndarray], device: Device, known: Fields) -> None:
+        self._arrays, self._device, self._named = arrays, device, known
         self._objects: list[Any] = []
 
     def build(self, kind: str, fields: Any) -> None:

@@ -3,9 +3,9 @@
 import inspect
 from typing import Any
 
+import scipy
 import torch
 from gpytorch.priors import UniformPrior
-from scipy import stats
 from torch import Tensor
 from torch.distributions import Distribution, MultivariateNormal
 
@@ -39,7 +39,7 @@ def _of_torch(distribution: Any) -> Fields:
 
 
 def _of_scipy(frozen: Any) -> Fields:
-    family = getattr(stats, frozen.dist.name, None)
+    family = getattr(scipy.stats, frozen.dist.name, None)
     if type(family) is not type(frozen.dist):
         raise UnstorableError(frozen.dist, "It is not one of SciPy's named distributions.")
     return {"family": family, "positional": frozen.args, "named": frozen.kwds}
@@ -74,7 +74,7 @@ KINDS = {
         lambda cls, arguments: cls(**arguments),
     ),
     "SciPy distribution": Kind(
-        lambda obj: isinstance(getattr(obj, "dist", None), stats.rv_continuous),
+        lambda obj: isinstance(getattr(obj, "dist", None), scipy.stats.rv_continuous),
         _of_scipy,
         lambda family, positional, named: family(*positional, **named),
     ),
