@@ -3,7 +3,7 @@ NAME ?= dense
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint benchmark benchmark-gpu
+.PHONY: demo test lint docs benchmark benchmark-gpu
 
 demo: $(VENV)/.with-examples
 	$(BIN)/python examples/mauna_loa.py
@@ -16,6 +16,9 @@ lint: $(VENV)/.with-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.with-docs
+	$(BIN)/mkdocs build
 
 # The peers run fastest when OpenBLAS picks its own kernels.
 benchmark: $(VENV)/.with-benchmarks

@@ -29,7 +29,7 @@ def main():
     print(f"radius:             {smaller}\nradius and texture: {larger}")
     log_factor = larger.log_evidence - smaller.log_evidence
     error = np.hypot(larger.standard_error, smaller.standard_error)
-    print(f"log Bayes factor for texture: {log_factor:.2f} ± {error:.2f}")
+    print(f"log Bayes factor for texture: {log_factor:.3f} ± {error:.3f}")
     lower, upper = np.quantile(larger.resample(4000, seed=0)[:, 2].numpy(), [0.025, 0.975])
     print(f"texture's coefficient: {lower:.2f} to {upper:.2f}")
     return smaller, larger

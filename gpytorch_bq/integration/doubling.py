@@ -21,7 +21,7 @@ from gpytorch_bq.measures.inverse_cdf import Domain, node_measure, to_points
 from gpytorch_bq.models.model import BQModel
 from gpytorch_bq.numerics.inputs import as_count
 from gpytorch_bq.numerics.memory import check_memory
-from gpytorch_bq.numerics.tiling import working_set
+from gpytorch_bq.numerics.tiling import recycle_temporaries, working_set
 from gpytorch_bq.posterior.snapshot import ROUND_OFF
 
 _FIRST_SIZE = 256
@@ -86,6 +86,7 @@ class Doubling:
         self._x, self._y, self._count = [empty], [empty[:, 0]], 0
         self._fit: CyclicFit | None = None
         self.history: list[Step] = []
+        recycle_temporaries()
 
     @property
     def x(self) -> Tensor:

@@ -37,10 +37,10 @@ class Points(TensorTree):
 
     def moments(self, exponents: Exponents) -> Tensor:
         """`(*batch, n, m)`: the monomials at each point."""
-        powers = torch.tensor(exponents, device=self.x.device)
-        monomials = self.x[..., :1] ** powers[:, 0]
-        for i in range(1, self.dim):
-            monomials = monomials * self.x[..., i : i + 1] ** powers[:, i]
+        monomials = self.x.new_ones(*self.x.shape[:-1], len(exponents))
+        for i, powers in enumerate(zip(*exponents, strict=True)):
+            if any(powers):
+                monomials = monomials * self.x[..., i : i + 1] ** self.x.new_tensor(powers)
         return monomials
 
 

@@ -74,13 +74,18 @@ def _sorted_by(places: Tensor) -> Tensor | None:
 def _lattice_order(nodes: Tensor, kernel: Cyclic) -> Tensor:
     """The order in which the i-th node is i steps of one vector from the first."""
     count, width = len(nodes), kernel.width[0]
-    slack = 2.0**-48 * count * (1 + kernel.lower[0].abs() / width)
-    steps = (nodes - nodes[0]) * (count / width)
-    for column in steps.mT:
-        if (order := _sorted_by(column.round().long() % count)) is not None:
-            places = column.round()[:, None]
-            misses = torch.addcmul(steps, places, steps[order[1 % count]].round(), value=-1) / count
-            if ((misses - misses.round()).abs_() <= slack / count + 2.0**-52 * count).all():
+    slack = 2.0**-48 * (1 + kernel.lower[0].abs() / width) + 2.0**-52 * count
+
+    def fits(points: Tensor, places: Tensor, step: Tensor) -> bool:
+        misses = torch.addcmul((points - nodes[0]) / width, places[:, None], step, value=-1)
+        return bool((misses.sub_(misses.round()).abs_() <= slack).all())
+
+    for column, side in zip(nodes.mT, width, strict=True):
+        places = ((column - column[0]) * (count / side)).round_()
+        if (order := _sorted_by(places.long() % count)) is not None:
+            step = ((nodes[order[1 % count]] - nodes[0]) * (count / width)).round() / count
+            pieces = spans(count, working_set(nodes.device) // 4)
+            if all(fits(nodes[span], places[span], step) for span in pieces):
                 return order
             break
     raise UnsuitableError("the nodes must be a rank-1 lattice in the kernel's box")
