@@ -90,3 +90,13 @@ def test_summaries_are_short(name):
         assert any(map(str.isdigit, text))
     wide = bq.BQModel(np.eye(50), range(50), measure=bq.Gaussian(0, np.eye(50) + 0.1))
     assert len(repr(wide)) < 400
+
+
+def test_the_spectrum_along_one_coordinate_of_a_sum():
+    terms = [bq.kernels.RBFKernel(active_dims=[i]) for i in (0, 1)]
+    model = bq.BQModel(x := torch.rand(30, 2), x.sum(1), covar_module=terms[0] + terms[1])
+    marginal = bq.MarginalizedModel.from_samples(model, {"covar_module.kernels.0.lengthscale": [1]})
+    frequency, density = bq.plots.spectrum(marginal).lines[0].get_data()
+    assert_close(density, 2 * stats.norm.pdf(frequency, 0, 1 / (2 * math.pi)), atol=0.02)
+    with pytest.raises(TypeError, match="marginalize"):
+        bq.plots.spectrum(model)

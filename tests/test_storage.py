@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import zipfile
 from pathlib import Path
 from unittest import mock
@@ -55,6 +56,28 @@ def test_every_kernel(name, again):
     assert torch.get_rng_state().equal(state)
     assert_close(loaded(X[:, :dim]).to_dense(), kernel(X[:, :dim]).to_dense(), 0)
     assert loaded.state_dict().keys() == kernel.state_dict().keys()
+
+
+TABLE = (Path(__file__).parent.parent / "docs/kernels.md").read_text()
+
+
+@pytest.mark.parametrize("code", re.findall(r"\| `(\w+\.kernels\.[^`]*)` \|", TABLE))
+def test_every_kernel_as_the_manual_builds_it(code, again):
+    kernel = eval(code).double()
+    expected = kernel(X).to_dense()
+    assert_close(again(kernel)(X).to_dense(), expected, 0)
+
+
+class Private(stock.RBFKernel):
+    def __init__(self, factor=1, hidden=1):
+        super().__init__()
+        self._factor, self._inverse = factor, 1 / hidden
+
+
+def test_private_attributes_are_not_lost(again):
+    assert again(Private(5), classes=[Private])._factor == 5
+    with pytest.raises(TypeError, match="constructor"):
+        again(Private(hidden=5), classes=[Private])
 
 
 @pytest.mark.parametrize("measure", [*MEASURES[1].values(), *MEASURES[2].values(), bq.Sphere(3)])

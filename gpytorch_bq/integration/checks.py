@@ -88,5 +88,12 @@ def unconfirmed(history: Sequence[Step], tolerance: float) -> str | None:
     )
 
 
+def unprobed(count: int) -> str | None:
+    """The points must reach the edges; see `edge_probes`."""
+    if not count:
+        return None
+    return f"No point lies near {count} of the measure's edges. Raise `max_evals` by as many."
+
+
 def _earlier(history: Sequence[Step]) -> list[Step]:
     return [step for step in history if step.nfev <= 0.87 * history[-1].nfev]

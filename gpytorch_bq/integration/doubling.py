@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -135,6 +136,11 @@ class Doubling:
             level = (deviations * jacobians).sum() / jacobians.sum()
             self._fit = CyclicFit.of(nodes, (deviations - level) * jacobians, self._digital)
             estimate = self._fit.estimate(float(level + y[0]), mass)
+            if self._digital or not isinstance(self._measure, Box):
+                # Where the values have no bound, the extremes say what lies beyond the last node.
+                extremes = self._fit.values.abs().topk(8).values
+                beyond = mass * float(extremes[0] - extremes[-1]) / len(y) / 2
+                estimate = replace(estimate, scale=estimate.scale + beyond**2)
         self._posterior = posterior = mixture([estimate], y.new_ones(1))
         self.history.append(Step(len(y), float(posterior.mean), float(posterior.stddev)))
 

@@ -10,12 +10,28 @@ from gpytorch_bq.integrals.gram import gram, gram_diagonal
 from gpytorch_bq.integration.strategy import AcquisitionFactory, by_acquisition
 from gpytorch_bq.integration.supply import Supply, Taken
 from gpytorch_bq.integration.surrogate import Belief, has_plateau
-from gpytorch_bq.measures import Box, Gaussian, TruncatedGaussian
+from gpytorch_bq.measures import Box, Elementary, Gaussian, TruncatedGaussian
 from gpytorch_bq.measures.inverse_cdf import Domain, node_measure, to_nodes, to_points
 from gpytorch_bq.numerics.cholesky import JITTER
 from gpytorch_bq.posterior import Evaluations, Integrals
 
 _CANDIDATES = 512
+
+
+def edge_probes(domain: Domain, x: Tensor) -> Tensor:
+    """A point far out along each half of an axis, unless one of the points `x` is nearly as far.
+
+    A cap or a threshold between two points shows in their values. Beyond the last it does not.
+    """
+    measure, nodes = node_measure(domain), to_nodes(domain, x)
+    if not isinstance(measure, Elementary):
+        return x[:0]
+    axes = torch.ones_like(nodes[0]).diag()
+    sides = torch.cat([axes, -axes])
+    near, far = (measure.from_unit_cube(0.5 + sides * (0.5 - tail)) for tail in (4e-3, 1e-3))
+    missed = (sides @ nodes.mT).amax(1) < (sides * near).sum(1)
+    probes = to_points(domain, far[missed])
+    return probes[Taken(x).fresh(probes)]
 
 
 class Proposer:

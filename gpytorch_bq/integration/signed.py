@@ -3,19 +3,23 @@
 import math
 from collections.abc import Callable, Sequence
 
+import torch
 from botorch.models.model import Model
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from gpytorch_bq.integration import checks
-from gpytorch_bq.integration.proposals import Proposer
+from gpytorch_bq.integration.proposals import Proposer, edge_probes
 from gpytorch_bq.integration.result import Step
 from gpytorch_bq.integration.strategy import AcquisitionFactory, Strategy, Tolerance
+from gpytorch_bq.integration.supply import Taken
 from gpytorch_bq.integration.surrogate import Belief, Surrogate
-from gpytorch_bq.measures.inverse_cdf import Domain
+from gpytorch_bq.measures.inverse_cdf import Domain, node_measure
 from gpytorch_bq.posterior import IntegralPosterior
 
 NEAR_ZERO = ", or for an integral near 0 set `atol`"
+_NEAR_THE_END = 3.0
+"""Within so many tolerances of standard error, the edges are probed."""
 
 
 class Signed(Strategy):
@@ -33,6 +37,7 @@ class Signed(Strategy):
         self._surrogate = Surrogate(domain, kernel, noise, warp=acquisition is None)
         self._proposer = Proposer(domain, seed, acquisition)
         self._belief: Belief | None = None
+        self._probes = node_measure(domain).bounds[:0]
 
     @property
     def sequential(self) -> bool:
@@ -40,14 +45,22 @@ class Signed(Strategy):
 
     def look(self, x: Tensor, y: Tensor, tolerance: Tolerance) -> IntegralPosterior:
         self._belief = self._surrogate.update(x, y, tolerance)
-        return self._belief.posterior
+        posterior, self._probes = self._belief.posterior, x[:0]
+        if posterior.stddev < _NEAR_THE_END * tolerance(float(posterior.mean)):
+            self._probes = edge_probes(self.domain, x)
+        return posterior
 
     def stride(self, count: int, shortfall: float) -> int:
         """Long while the tolerance is far off, and short near it."""
         return max(math.ceil(count * min(max(shortfall**0.3 - 1, 0.15), 0.5)), 4)
 
     def propose(self, x: Tensor, y: Tensor, unseen: Tensor, count: int) -> Tensor:
-        return self._proposer.propose(self._belief, x, y, unseen, count)
+        probes = self._probes[Taken(x, unseen).fresh(self._probes)[:count]]
+        if len(probes):
+            unseen, count = torch.cat([unseen, probes]), count - len(probes)
+        if not count:
+            return probes
+        return torch.cat([probes, self._proposer.propose(self._belief, x, y, unseen, count)])
 
     def failure(
         self, y: Tensor, history: Sequence[Step], tolerance: float | None, exhausted: bool
@@ -64,6 +77,7 @@ class Signed(Strategy):
             or checks.lopsided(y.abs().log() if belief.warped else y)
             or checks.surprised(belief.surprise)
             or checks.unstable(history, tolerance)
+            or checks.unprobed(len(self._probes))
         )
 
     def model(self) -> Callable[[], Model]:

@@ -131,14 +131,20 @@ class SeparableSpectralMixtureKernel(ProductKernel):
     Args:
         num_mixtures: The number of components along each coordinate.
         ard_num_dims: The number of coordinates.
+        active_dims: Which they are; by default the first.
         **kwargs: For each coordinate's `SpectralMixtureKernel`, which is in `kernels`.
     """
 
     integrate_once = QuadratureKernel.integrate_once
     integrate_twice = QuadratureKernel.integrate_twice
 
-    def __init__(self, num_mixtures: int, ard_num_dims: int, **kwargs: Any) -> None:
-        dims = range(as_count(ard_num_dims, "ard_num_dims"))
+    def __init__(
+        self, num_mixtures: int, ard_num_dims: int, active_dims: Any = None, **kwargs: Any
+    ) -> None:
+        count = as_count(ard_num_dims, "ard_num_dims")
+        dims = range(count) if active_dims is None else [int(i) for i in active_dims]
+        if len(dims) != count:
+            raise ValueError(f"`active_dims` must name {count} coordinates, not {len(dims)}.")
         super().__init__(
             *(SpectralMixtureKernel(num_mixtures, active_dims=[i], **kwargs) for i in dims)
         )

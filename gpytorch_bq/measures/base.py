@@ -171,8 +171,3 @@ def choose(u: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     last = int(weights.nonzero()[-1])
     index = torch.searchsorted(ends, u.contiguous(), right=True).clamp_max(last)
     return index, (1 - (ends[index] - u) / weights.detach()[index]).clamp(0, 1)
-
-
-def normal_quantile(u: Tensor) -> Tensor:
-    """The standard normal quantile, finite at the edges of the unit interval too."""
-    return torch.special.ndtri(u.clamp(2.0**-53, 1 - 2.0**-53))

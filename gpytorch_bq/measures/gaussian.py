@@ -13,12 +13,12 @@ from gpytorch_bq.measures.base import (
     Elementary,
     Exponents,
     merge_overlapping,
-    normal_quantile,
 )
 from gpytorch_bq.measures.empirical import Points
 from gpytorch_bq.numerics.inputs import as_matching_vectors, as_tensor
 from gpytorch_bq.numerics.quadrature import gauss_hermite
 from gpytorch_bq.numerics.text import describe
+from gpytorch_bq.numerics.univariate import normal_quantile
 
 BULK = 5.0
 """Standard deviations on each side that `bounds` spans."""

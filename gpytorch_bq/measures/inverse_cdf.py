@@ -6,12 +6,12 @@ import scipy
 import torch
 from torch import Tensor, distributions
 
-from gpytorch_bq.measures.base import Measure, normal_quantile
+from gpytorch_bq.measures.base import Measure
 from gpytorch_bq.measures.box import Box
 from gpytorch_bq.measures.conversion import as_measure
 from gpytorch_bq.measures.gaussian import Gaussian
 from gpytorch_bq.numerics.inputs import as_points
-from gpytorch_bq.numerics.univariate import Univariate
+from gpytorch_bq.numerics.univariate import EDGE, Univariate
 
 
 class InverseCDF:
@@ -44,15 +44,15 @@ class InverseCDF:
 
     def to_normal(self, x: Any) -> Tensor:
         """z = Φ⁻¹(cdf(x)), for points of shape `(*batch, n, d)`."""
-        return normal_quantile(self._each("cdf", as_points(x, "x", self.dim)))
+        return self._each("to_normal", as_points(x, "x", self.dim))
 
     def from_unit_cube(self, u: Any) -> Tensor:
         """x = icdf(u), finite on the faces of the cube too."""
-        return self._each("icdf", as_points(u, "u", self.dim).clamp(2.0**-53, 1 - 2.0**-53))
+        return self._each("icdf", as_points(u, "u", self.dim).clamp(EDGE, 1 - EDGE))
 
     def from_normal(self, z: Tensor) -> Tensor:
         """The inverse of `to_normal`."""
-        return self.from_unit_cube(torch.special.log_ndtr(z).exp())
+        return self._each("from_normal", z)
 
     def __repr__(self) -> str:
         return f"InverseCDF(dim={self.dim})"
@@ -113,6 +113,7 @@ def _checked(distribution: Any) -> tuple[Univariate, int]:
     ):
         return marginal, distribution.batch_shape.numel()
     raise TypeError(
-        f"`marginals` must be continuous scalar distributions with quantiles, and "
-        f"{type(distribution).__name__} is not one. Pass samples as `bq.Empirical(points)`."
+        f"`marginals` must be continuous scalar distributions with quantiles, from torch or "
+        f"frozen as `scipy.stats.norm(0, 1)` is, and {type(distribution).__name__} is not one. "
+        "Pass samples as `bq.Empirical(points)`."
     )

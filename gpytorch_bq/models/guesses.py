@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from gpytorch_bq import kernels
 from gpytorch_bq.integrals.decompose import decompose
 from gpytorch_bq.integrals.gram import gram_diagonal
-from gpytorch_bq.measures.base import normal_quantile
 from gpytorch_bq.models.means import PolynomialMean
 from gpytorch_bq.models.parts import Parts
 from gpytorch_bq.numerics.constraints import inside
 from gpytorch_bq.numerics.modules import substituted
 from gpytorch_bq.numerics.scales import resolvable_cycles, spread_of
+from gpytorch_bq.numerics.univariate import normal_quantile
 from gpytorch_bq.posterior import Evaluations
 from gpytorch_bq.posterior.functionals import prior_mean
 

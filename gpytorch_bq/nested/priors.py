@@ -8,7 +8,6 @@ import torch
 from gpytorch.priors import Prior, SmoothedBoxPrior
 from torch import Tensor, distributions, nn
 
-from gpytorch_bq.measures.base import normal_quantile
 from gpytorch_bq.models.guesses import TREND_SHARE
 from gpytorch_bq.models.hyperparameters import (
     Hyperparameter,
@@ -18,7 +17,7 @@ from gpytorch_bq.models.hyperparameters import (
 )
 from gpytorch_bq.numerics.modules import substituted
 from gpytorch_bq.numerics.scales import spread_of
-from gpytorch_bq.numerics.univariate import Univariate
+from gpytorch_bq.numerics.univariate import Univariate, normal_quantile
 
 Quantile = Callable[[Tensor], Tensor]
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from gpytorch_bq.kernels import SpectralMixtureKernel
-from gpytorch_bq.measures.base import normal_quantile
 from gpytorch_bq.models.guesses import Guess, guesses
 from gpytorch_bq.models.parts import Parts
 from gpytorch_bq.numerics.scales import spread_of
+from gpytorch_bq.numerics.univariate import normal_quantile
 
 
 def published_guesses(parts: Parts) -> dict[int, Guess]:

@@ -13,7 +13,7 @@ import numpy as np
 
 def write_archive(path: Path, arrays: Mapping[str, Any]) -> None:
     """Replace the file, atomically."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    partial = path.with_name(f"{path.name[:64]}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("xb") as file:
             np.savez(file, **arrays)

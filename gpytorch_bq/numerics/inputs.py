@@ -152,3 +152,9 @@ def as_count(value: Any, name: str, minimum: int = 1) -> int:
     if not hasattr(value, "__index__") or operator.index(value) < minimum:
         raise ValueError(f"`{name}` must be a whole number of at least {minimum}, not {value!r}.")
     return operator.index(value)
+
+
+def check_level(level: float) -> None:
+    """Refuse a bad probability for an interval."""
+    if not 0 < level < 1:
+        raise ValueError(f"`level` must lie between 0 and 1, such as 0.95, not {level}.")

@@ -16,7 +16,7 @@ from gpytorch_bq.models.model import BQModel
 from gpytorch_bq.models.warped.logarithm import LogWarpedModel
 from gpytorch_bq.models.warped.model import WarpedModel
 from gpytorch_bq.numerics import student
-from gpytorch_bq.numerics.inputs import as_points
+from gpytorch_bq.numerics.inputs import as_points, check_level
 from gpytorch_bq.numerics.sampling import some_rows
 from gpytorch_bq.numerics.scales import span_of
 from gpytorch_bq.plots.drawing import axes_or_new, line_in_band
@@ -39,8 +39,7 @@ def prediction(model: Any, x: Any = None, level: float = 0.95, ax: Axes | None =
         level: The band's probability.
         ax: Where to draw; by default a new figure.
     """
-    if not 0 < level < 1:
-        raise ValueError(f"`level` must lie between 0 and 1, such as 0.95, not {level}.")
+    check_level(level)
     model = model.model if isinstance(model, Result) else model
     data = _Data.of(model)
     if data.x.ndim > 2 or data.y.ndim > 1 or (dim := data.x.shape[-1]) > 2:

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from gpytorch_bq.integrals.covariance import Covariance, Factors, Scaled, Sum
 from gpytorch_bq.integrals.waves import Wave, WaveMixture
 from gpytorch_bq.models.marginalized import MarginalizedModel
+from gpytorch_bq.numerics.inputs import check_level
 from gpytorch_bq.numerics.sampling import systematic_resample
 from gpytorch_bq.numerics.scales import resolvable_cycles, span_of
 from gpytorch_bq.plots.drawing import axes_or_new, line_in_band
@@ -24,6 +25,9 @@ def spectrum(
 
     It shows the posterior median and a band, averaged over bins so that no narrow peak is missed.
     """
+    check_level(level)
+    if not isinstance(marginal, MarginalizedModel):
+        raise TypeError("`spectrum` needs a marginalized model. Call `bq.marginalize` first.")
     nodes = marginal.parts().nodes
     highest = (resolvable_cycles(nodes) / span_of(nodes))[dim]
     edges = highest * torch.linspace(0, 1, 401).to(nodes)
@@ -55,6 +59,8 @@ def _spectral_mass(k: Covariance, dim: int, edges: torch.Tensor) -> torch.Tensor
             return k.scale[..., 0] * _spectral_mass(k.base, dim, edges)
         case Factors([(dims, factor)]) if dim in dims:
             return _spectral_mass(factor, dims.index(dim), edges)
+        case Factors(factors) if all(dim not in dims for dims, _ in factors):
+            return 0 * edges  # It is constant along this coordinate.
         case Wave(torch.Tensor() as precision, None):
             return _spectral_mass(
                 WaveMixture(edges.new_ones(1, 1), precision, 0 * precision), dim, edges
@@ -75,8 +81,8 @@ def corner(marginal: MarginalizedModel, **kwargs: Any) -> tuple[Figure, Any]:
         marginal: The result of `marginalize` for one model.
         **kwargs: For `dynesty.plotting.cornerplot`, such as `dims`.
     """
-    if marginal.results is None:
-        raise ValueError("`corner` needs the nested-sampling run of a single model.")
+    if getattr(marginal, "results", None) is None:
+        raise ValueError("`corner` needs the result of `bq.marginalize` for a single model.")
     samples = torch.tensor(marginal.results.samples)
     logs = (samples > 0).all(0) & (samples.amax(0) > 100 * samples.amin(0))
     names = [name.rpartition(".")[2] for name in marginal.parameter_names]

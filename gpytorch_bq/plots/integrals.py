@@ -8,12 +8,14 @@ from matplotlib.axes import Axes
 
 from gpytorch_bq.integration.evidence import EvidenceEstimator
 from gpytorch_bq.integration.result import EvidenceResult, Result
+from gpytorch_bq.models.warped.model import WarpedModel
 from gpytorch_bq.plots.drawing import axes_or_new
 from gpytorch_bq.posterior import IntegralPosterior
 
 
 def _name(source: Any) -> str:
-    return "log Z" if isinstance(source, EvidenceResult | EvidenceEstimator) else "integral"
+    logs = isinstance(source, EvidenceResult | EvidenceEstimator) or getattr(source, "log", False)
+    return "log Z" if logs else "integral"
 
 
 @torch.no_grad()
@@ -27,7 +29,9 @@ def integral(source: Any, truth: Any = None, level: float = 0.95, ax: Axes | Non
         ax: Where to draw; by default a new figure.
     """
     posterior = source.posterior if isinstance(source, Result) else source
-    if not isinstance(posterior, IntegralPosterior):
+    if isinstance(source, WarpedModel) and source.log:
+        posterior = source.log_integral_posterior()
+    elif not isinstance(posterior, IntegralPosterior):
         posterior = source.integral_posterior()
     mean, stddev, lower, upper = (c.ravel() for c in posterior.summary(level).values())
     if not np.isfinite(upper - lower).all():
@@ -50,7 +54,9 @@ def integral(source: Any, truth: Any = None, level: float = 0.95, ax: Axes | Non
         style = {"alpha": 0.25, "linewidth": 0, "color": line.get_color()}
         ax.fill_between(grid[200:401], density[200:401], label=label, **style)
         if truth is not None:
-            ax.axvline(float(truth), color="black", linestyle="--", linewidth=1, label="truth")
+            ax.axvline(
+                np.ravel(truth).item(), color="black", linestyle="--", linewidth=1, label="truth"
+            )
         digits = int(np.clip(np.log10(abs(mean[0]) / width + 1) + 3, 3, 16))
         ax.set(xlabel=_name(source), ylabel="posterior density")
         ax.set(title=f"{mean[0]:.{digits}g} ± {stddev[0]:.2g}")

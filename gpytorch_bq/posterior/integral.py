@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gpytorch_bq.numerics import student
 from gpytorch_bq.numerics.cholesky import covariance_root
-from gpytorch_bq.numerics.inputs import as_tensor
+from gpytorch_bq.numerics.inputs import as_tensor, check_level
 from gpytorch_bq.numerics.text import describe
 from gpytorch_bq.numerics.trees import TensorTree
 from gpytorch_bq.posterior.functionals import Functional
@@ -179,8 +179,7 @@ class IntegralPosterior(TensorTree):
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """The lower and upper end of the central credible interval."""
-        if not 0 < level < 1:
-            raise ValueError(f"`level` must lie between 0 and 1, such as 0.95, not {level}.")
+        check_level(level)
         return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
 
     def rsample(self, sample_shape: Sequence[int] | int = ()) -> Tensor:

@@ -25,14 +25,17 @@ from gpytorch_bq.models.noise import KnownNoiseLikelihood
 from gpytorch_bq.numerics.modules import substituted
 from gpytorch_bq.storage.kind import Fields, Kind, UnstorableError
 
+_BOOKKEEPING = {*vars(Module()), "distance_module", "_assigned"}
+
 
 def _arguments(module: Any) -> Fields:
     """The constructor's, which are mostly attributes of the same names."""
     signature = inspect.signature(type(module)).parameters
-    known = vars(module) | module._buffers | module._modules | _other_arguments(module)
+    private = {name[1:]: value for name, value in vars(module).items() if name.startswith("_")}
+    known = private | vars(module) | module._buffers | module._modules | _other_arguments(module)
     names = [name for name in signature if not name.endswith(("_prior", "_constraint"))]
     if isinstance(module, Kernel) and any(p.kind is p.VAR_KEYWORD for p in signature.values()):
-        names += ["ard_num_dims", "batch_shape"]
+        names += ["batch_shape"] + ["ard_num_dims"] * (module.ard_num_dims is not None)
     if isinstance(module, ours.SeparableSpectralMixtureKernel):
         return _arguments(module.kernels[0]) | {"ard_num_dims": len(module.kernels)}
     return {name: known[name] for name in names if name in known and name != "kernels"}
@@ -82,14 +85,13 @@ def _state(module: Any) -> Fields:
     }
 
 
-def _settings(module: nn.Module) -> Fields:
+def _settings(module: nn.Module) -> dict[tuple[str, str], str]:
+    """What only the constructor can restore."""
     return {
-        f"{path}.{name}".lstrip("."): value
+        (path, name): repr(value)
         for path, part in _own(module)
         for name, value in vars(part).items()
-        if name not in ("training", "distance_module")
-        and not name.startswith("_")
-        and not isinstance(value, Tensor | torch.Size)
+        if name not in _BOOKKEEPING and not isinstance(value, Tensor | torch.Size)
     }
 
 

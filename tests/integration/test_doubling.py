@@ -97,3 +97,12 @@ def test_lattices_are_extensible():
     assert bq.designs.lattice(box, 64, seed=1).equal(bq.designs.lattice(box, 256, seed=1)[:64])
     with pytest.raises(ValueError, match="power of two"):
         bq.designs.lattice(box, 100)
+
+
+@pytest.mark.parametrize(
+    ("f", "measure"),
+    [(torch.square, bq.Gaussian(0, 1)), (torch.clone, torch.distributions.Exponential(1.0))],
+)
+def test_the_interval_covers_an_unbounded_function(f, measure):
+    ends = np.array([run(f, measure, seed=s, method="lattice").interval() for s in range(20)]) - 1
+    assert (ends.prod(1) < 0).sum() >= 18

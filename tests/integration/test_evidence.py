@@ -187,3 +187,10 @@ def test_a_negative_value_contradicts_the_declaration():
     with pytest.raises(bq.EvaluationError, match="as declared, not negative") as caught:
         bq.integrate(lambda x: x, bq.Box(-1, 1), seed=0, nonnegative=True)
     assert (caught.value.y >= 0).all()
+
+
+@pytest.mark.parametrize("prior", [stats.expon(), torch.distributions.Exponential(1.0)])
+def test_data_far_out_in_a_prior_of_quantiles(prior):
+    result = bq.evidence(lambda x: stats.norm.logpdf(100, x, 1), prior, seed=0, as_numpy=True)
+    assert result.success
+    assert result.log_evidence == pytest.approx(-99.5, abs=0.05)

@@ -232,3 +232,10 @@ def test_ask_and_tell():
 def test_bad_input_is_refused_before_any_evaluation(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         bq.integrate(pytest.fail, UNIT, **options)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_cap_in_the_tail_is_found_before_success(seed):
+    result = bq.integrate(lambda x: x.clamp(max=12), stats.norm(10, 1), seed=seed)
+    exact = 10 - stats.norm.pdf(2) + 2 * stats.norm.sf(2)
+    assert abs(result.integral - exact) < 4 * result.standard_error

@@ -120,3 +120,21 @@ def test_forms_of_a_covariance_agree():
 def test_bad_input_names_its_cause(build, message):
     with pytest.raises((ValueError, TypeError), match=message):
         build()
+
+
+@pytest.mark.parametrize(
+    "distribution",
+    [stats.halfnorm(), torch.distributions.HalfNormal(1.0), torch.distributions.HalfCauchy(1.0)],
+)
+def test_quantiles_stay_finite(distribution):
+    measure, z = bq.InverseCDF(distribution), torch.linspace(-50, 50, 101).double()[:, None]
+    assert measure.from_unit_cube([0, 1]).isfinite().all()
+    assert (measure.from_normal(z) > 0).all()
+    assert measure.to_normal(measure.from_normal(z)).isfinite().all()
+
+
+def test_quantiles_far_in_the_tails():
+    z = torch.linspace(-30, 30, 61).double()[:, None]
+    measure = bq.InverseCDF(torch.distributions.LogNormal(0.0, 1.0))
+    assert_close(measure.from_normal(z), z.exp(), 1e-10)
+    assert_close(measure.to_normal(z.exp()), z, atol=1e-10)
