@@ -65,7 +65,8 @@ def prediction(model: Any, x: Any = None, level: float = 0.95, ax: Axes | None =
     mean = _curves(model, torch.cartesian_prod(*axes), None)[0].view(64, 64).mT.cpu()
     filled = ax.contourf(*axes.cpu(), mean.clamp_min(top - _DEPTH) if data.in_logs else mean, 24)
     ax.plot(*nodes.mT, "o", markersize=0.8 * size, color="white", markeredgecolor="black", mew=0.4)
-    ax.set(xlabel="x[0]", ylabel="x[1]", xlim=axes[0, [0, -1]].cpu(), ylim=axes[1, [0, -1]].cpu())
+    xlim, ylim = axes[:, [0, -1]].tolist()
+    ax.set(xlabel="x[0]", ylabel="x[1]", xlim=xlim, ylim=ylim)
     ax.figure.colorbar(filled, ax=ax, label=f"mean of {data.label}")
     return ax
 

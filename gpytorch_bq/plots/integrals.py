@@ -54,9 +54,7 @@ def integral(source: Any, truth: Any = None, level: float = 0.95, ax: Axes | Non
         style = {"alpha": 0.25, "linewidth": 0, "color": line.get_color()}
         ax.fill_between(grid[200:401], density[200:401], label=label, **style)
         if truth is not None:
-            ax.axvline(
-                np.ravel(truth).item(), color="black", linestyle="--", linewidth=1, label="truth"
-            )
+            ax.axvline(np.ravel(truth).item(), 0, 0.88, color="k", ls="--", lw=1, label="truth")
         digits = int(np.clip(np.log10(abs(mean[0]) / width + 1) + 3, 3, 16))
         ax.set(xlabel=_name(source), ylabel="posterior density")
         ax.set(title=f"{mean[0]:.{digits}g} ± {stddev[0]:.2g}")
