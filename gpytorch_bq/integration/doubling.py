@@ -14,7 +14,7 @@ from gpytorch_bq.designs.random import SobolStream
 from gpytorch_bq.integration import checks
 from gpytorch_bq.integration.cyclic_fit import CyclicFit
 from gpytorch_bq.integration.estimate import mixture, without_evidence
-from gpytorch_bq.integration.loop import told
+from gpytorch_bq.integration.loop import as_evaluations, keep_usable
 from gpytorch_bq.integration.result import IntegrationResult, Step, verdict
 from gpytorch_bq.integration.signed import NEAR_ZERO
 from gpytorch_bq.measures import Box
@@ -114,7 +114,7 @@ class Doubling:
             self._y.append(values)
             self._count += len(values)
 
-        told(x, y, self._x[0], torch.isfinite, "finite", keep)
+        keep_usable(*as_evaluations(x, y, self._x[0]), torch.isfinite, "finite", keep)
 
     @property
     def done(self) -> bool:

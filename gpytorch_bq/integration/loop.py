@@ -37,19 +37,23 @@ def check_settings(
     return domain, int(np.random.default_rng(seed).integers(2**31)), noise
 
 
-def told(
-    x: Any,
-    y: Any,
-    like: Tensor,
+def as_evaluations(x: Any, y: Any, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Points `(n, d)` and values `(n,)`, which need not be finite."""
+    points = as_points(x, "x", like.shape[-1], like.device).detach()
+    values = as_values(y, "y", points, finite=False).detach()
+    if points.ndim > 2 or values.ndim > 1:
+        raise ValueError("`x` and `y` must have the shapes (n, d) and (n,).")
+    return points, values
+
+
+def keep_usable(
+    points: Tensor,
+    values: Tensor,
     accepts: Callable[[Tensor], Tensor],
     requirement: str,
     keep: Callable[[Tensor, Tensor], None],
 ) -> None:
     """Hand the usable evaluations to `keep`, and only then complain of any others."""
-    points = as_points(x, "x", like.shape[-1], like.device).detach()
-    values = as_values(y, "y", points, finite=False).detach()
-    if points.ndim > 2 or values.ndim > 1:
-        raise ValueError("`x` and `y` must have the shapes (n, d) and (n,).")
     if (good := accepts(values)).all():
         keep(points, values.clone())
         return
@@ -112,12 +116,12 @@ class Loop(ABC, Generic[Outcome]):
 
         If some values cannot be used, the others are recorded before the error is raised.
         """
-        points = as_points(x, "x", self.x.shape[-1], self.x.device)
-        if len(self._pending) and len(points) and points.ndim == 2:
+        points, values = as_evaluations(x, y, self.x)
+        if len(self._pending) and len(points):
             # A point may come back rounded, as from a spreadsheet.
             gaps = (self._pending[:, None] - points).abs() <= 1e-4 * self._span
             self._pending = self._pending[~gaps.all(-1).any(-1)]
-        told(points, y, self.x, self._strategy.accepts, self._strategy.requirement, self._keep)
+        keep_usable(points, values, self._strategy.accepts, self._strategy.requirement, self._keep)
 
     def _keep(self, points: Tensor, values: Tensor) -> None:
         self.x, self.y = torch.cat([self.x, points]), torch.cat([self.y, values])

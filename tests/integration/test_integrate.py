@@ -239,3 +239,11 @@ def test_a_cap_in_the_tail_is_found_before_success(seed):
     result = bq.integrate(lambda x: x.clamp(max=12), stats.norm(10, 1), seed=seed)
     exact = 10 - stats.norm.pdf(2) + 2 * stats.norm.sf(2)
     assert abs(result.integral - exact) < 4 * result.standard_error
+
+
+def test_points_are_still_awaited_after_a_refused_tell():
+    integrator = bq.Integrator(bq.Box(0, 1), max_evals=8, seed=0)
+    x = integrator.ask(8)
+    with pytest.raises(ValueError, match="`y`"):
+        integrator.tell(x, [1.0, 2.0])
+    assert len(integrator.ask(8)) == 0
