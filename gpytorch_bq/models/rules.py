@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from scipy.linalg import solve_banded
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -16,6 +15,7 @@ from gpytorch_bq.measures import Box, Gaussian, Measure, Points, as_measure
 from gpytorch_bq.numerics.cholesky import JITTER
 from gpytorch_bq.numerics.inputs import as_count, as_points, as_values
 from gpytorch_bq.numerics.scales import spread_of
+from gpytorch_bq.numerics.tridiagonal import solve_tridiagonal
 from gpytorch_bq.posterior import IntegralPosterior, Integrals, Monomials, Prior, Snapshot
 from gpytorch_bq.posterior.prior import weak_scale_prior
 from gpytorch_bq.posterior.snapshot import EPSILON
@@ -173,10 +173,8 @@ def _by_differences(order: int, gaps: Tensor) -> tuple[Tensor, Tensor]:
     variance = gaps.pow(2 * order + 3).sum() / (12, 120)[order]
     if order == 0 or len(gaps) == 1:
         return weights, variance
-    bands = torch.stack([gaps[:-1] / 6, (gaps[:-1] + gaps[1:]) / 3, gaps[1:] / 6])
     cross = (gaps[:-1] ** 3 + gaps[1:] ** 3) / -24
-    system = (part.detach().cpu().numpy() for part in (bands, cross))
-    fit = gaps.new_tensor(solve_banded((1, 1), *system))
+    fit = solve_tridiagonal((gaps[:-1] + gaps[1:]) / 3, gaps[1:-1] / 6, cross)
     return weights + pad(pad(fit, (1, 1)).diff() / gaps, (1, 1)).diff(), variance - cross @ fit
 
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from scipy import integrate, interpolate
 
 import gpytorch_bq as bq
@@ -112,3 +113,13 @@ def test_gauss_hermite_has_an_error_bar():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("nodes", [[0, 1], [0.3, 0, 1], [0.5, 0, 0.2, 1, 0.6]])
+@pytest.mark.parametrize("build", [bq.rules.trapezoid, bq.rules.cubic_spline])
+def test_gradients_in_the_nodes_match_finite_differences(build, nodes):
+    def outputs(x):
+        found = build(x)
+        return found.weights, 1e4 * found.variance
+
+    assert torch.autograd.gradcheck(outputs, torch.tensor(nodes).double().requires_grad_())
