@@ -333,3 +333,29 @@ def test_the_variance_is_positive_and_never_grows(x, lengthscale):
 def test_bad_input_names_its_cause(changes, message):
     with pytest.raises((ValueError, TypeError, bq.NoFormulaError), match=message):
         fixed(**changes).integral_posterior()
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        list,
+        tuple,
+        pd.Series,
+        pd.DataFrame,
+        lambda a: pd.Series(a, dtype="Int64"),
+        lambda a: a[:, None],
+        lambda a: a[::-1].copy()[::-1],
+        lambda a: a.astype(np.float32),
+        lambda a: a.astype(">i4"),
+        torch.as_tensor,
+        lambda a: torch.tensor(a, dtype=torch.float32),
+    ],
+)
+def test_ordinary_input(convert):
+    x, y = np.array([0, 1, 3, 4, 7, 9]), np.array([2, 5, 3, 1, 4, 8])
+    found, expected = (
+        bq.BQModel(*data, measure=bq.Box(0, 9), noise=0).fit().integral_posterior()
+        for data in ((convert(x), convert(y)), (tensor(x), tensor(y)))
+    )
+    assert_close(found.mean, expected.mean)
+    assert_close(found.variance, expected.variance)
