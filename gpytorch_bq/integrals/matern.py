@@ -70,14 +70,14 @@ class ProductMatern(Separable):
         polynomial, decay = POLYNOMIALS[self.nu], self._decay
         taylor: list[Tensor | float] = list(polynomial)
         if start is not None:
-            s = self.rate * start
+            s, left = self.rate * start, (-decay * start).exp()
             taylor = [
-                horner([c * math.comb(i, j) for i, c in enumerate(polynomial)][j:], s)
-                * (-decay * start).exp()
+                horner([c * math.comb(i, j) for i, c in enumerate(polynomial)][j:], s) * left
                 for j in range(len(polynomial))
             ]
-        gammas, ratio = lower_gammas(len(polynomial) + order, decay * width), self.rate / decay
-        taylor = [c * ratio**j if decay.is_complex() else c for j, c in enumerate(taylor)]
+        if decay.is_complex():
+            taylor = [c * (self.rate / decay) ** j for j, c in enumerate(taylor)]
+        gammas = lower_gammas(len(polynomial) + order, decay * width)
         moments = [
             sum(c * gamma for c, gamma in zip(taylor, gammas[k:], strict=False)) / decay ** (k + 1)
             for k in range(order + 1)

@@ -55,8 +55,9 @@ class Signed(Strategy):
         return max(math.ceil(count * min(max(shortfall**0.3 - 1, 0.15), 0.5)), 4)
 
     def propose(self, x: Tensor, y: Tensor, unseen: Tensor, count: int) -> Tensor:
-        probes = self._probes[Taken(x, unseen).fresh(self._probes)[:count]]
+        probes = self._probes
         if len(probes):
+            probes = probes[Taken(x, unseen).fresh(probes)[:count]]
             unseen, count = torch.cat([unseen, probes]), count - len(probes)
         if not count:
             return probes

@@ -13,6 +13,7 @@ from gpytorch_bq.integrals.products import flattened, within
 from gpytorch_bq.integrals.separable import Separable
 from gpytorch_bq.numerics.cholesky import JITTER, MAX_JITTER
 from gpytorch_bq.numerics.memory import check_memory
+from gpytorch_bq.numerics.permutations import sorted_by, unsorted
 from gpytorch_bq.numerics.tiling import working_set
 from gpytorch_bq.solvers.base import Solver, UnsuitableError
 from gpytorch_bq.solvers.implicit import ImplicitWhitening, Matrix
@@ -31,11 +32,9 @@ class KroneckerSolver(Solver):
             places, size = places * len(axis) + index, size * len(axis)
             if size > len(nodes):
                 break
-        if size != len(nodes) or places.bincount().max() > 1:
+        if size != len(nodes) or (order := sorted_by(places)) is None:
             raise UnsuitableError("the nodes must be a full grid, with each point once")
-        self._order = torch.empty_like(places).scatter_(
-            0, places, torch.arange(size, device=places.device)
-        )
+        self._order = order
 
     def entries(self, covariance: Covariance) -> int:
         return 2 * len(self.nodes) + 2 * sum(len(axis) ** 2 for axis in self.axes)
@@ -95,11 +94,7 @@ class _Grid(Matrix):
     def multiply(self, columns: Tensor) -> Tensor:
         rows = columns.index_select(-2, self.order).mT
         product = self.scale[..., None] * kronecker_times(self.matrices, rows)
-        return self.restored((product + self.noise[..., None] * rows).mT)
-
-    def restored(self, columns: Tensor) -> Tensor:
-        """From the order of the grid to that of the nodes."""
-        return torch.empty_like(columns).index_copy_(-2, self.order, columns)
+        return unsorted((product + self.noise[..., None] * rows).mT, -2, self.order)
 
 
 @dataclass(frozen=True)
@@ -122,7 +117,7 @@ class _Eigen(ImplicitWhitening):
         if not transpose:
             return kronecker_times(self.vectors, columns.index_select(-2, order).mT).mT * scales
         result = kronecker_times([basis.mT for basis in self.vectors], (columns * scales).mT).mT
-        return self.matrix.restored(result)
+        return unsorted(result, -2, order)
 
     def at_points(self, x: Tensor, weights: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
         """The covariance of a point with the grid is a Kronecker product too."""

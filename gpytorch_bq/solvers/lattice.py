@@ -18,6 +18,7 @@ from gpytorch_bq.integrals.pairs import AllPairs
 from gpytorch_bq.integrals.products import flattened
 from gpytorch_bq.measures import Measure
 from gpytorch_bq.numerics.cholesky import JITTER
+from gpytorch_bq.numerics.permutations import sorted_by, unsorted
 from gpytorch_bq.numerics.tiling import spans, working_set
 from gpytorch_bq.solvers.base import Solver, UnsuitableError, Whitening
 from gpytorch_bq.solvers.kronecker import kronecker_times
@@ -64,13 +65,6 @@ def _cyclic(covariance: Covariance, dim: int) -> tuple[Cyclic, Tensor]:
     raise UnsuitableError("the kernel must be a scaled `LatticeKernel` or `DigitalNetKernel`")
 
 
-def _sorted_by(places: Tensor) -> Tensor | None:
-    """The order in which the places count up from 0, if each is there once."""
-    steps = torch.arange(len(places), device=places.device)
-    order = torch.zeros_like(places).scatter_(0, places, steps)
-    return order if places[order].equal(steps) else None
-
-
 def _lattice_order(nodes: Tensor, kernel: Cyclic) -> Tensor:
     """The order in which the i-th node is i steps of one vector from the first."""
     count, width = len(nodes), kernel.width[0]
@@ -82,7 +76,7 @@ def _lattice_order(nodes: Tensor, kernel: Cyclic) -> Tensor:
 
     for column, side in zip(nodes.mT, width, strict=True):
         places = ((column - column[0]) * (count / side)).round_()
-        if (order := _sorted_by(places.long() % count)) is not None:
+        if (order := sorted_by(places.long() % count)) is not None:
             step = ((nodes[order[1 % count]] - nodes[0]) * (count / width)).round() / count
             pieces = spans(count, working_set(nodes.device) // 4)
             if all(fits(nodes[span], places[span], step) for span in pieces):
@@ -95,7 +89,7 @@ def _net_order(nodes: Tensor, kernel: Walsh) -> Tensor:
     """The order in which the digits of a node, against the first, are linear in those of i."""
     count, digits = len(nodes), kernel.digits(nodes)
     digits = digits.bitwise_xor(digits[0])
-    order = None if count.bit_count() > 1 else _sorted_by(digits[:, 0] // (2**BITS // count))
+    order = None if count.bit_count() > 1 else sorted_by(digits[:, 0] // (2**BITS // count))
     if order is not None:
         digits, sizes = digits[order], [2**i for i in range(count.bit_length() - 1)]
         if all(digits[size : 2 * size].equal(digits[:size] ^ digits[size]) for size in sizes):
@@ -150,7 +144,7 @@ class _Spectrum(Whitening):
 
     def whiten_transposed(self, columns: Tensor) -> Tensor:
         rows = self.transform(columns.mT * self._eigenvalues.rsqrt()[..., None, :])
-        return torch.empty_like(rows).index_copy(-1, self.order, rows).mT
+        return unsorted(rows, -1, self.order).mT
 
     def average_variance(self, measure: Measure) -> Tensor | None:
         if not self.kernel.is_own(measure):

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gpytorch_bq.integrals.covariance import Covariance, broadcast_shapes
+from gpytorch_bq.numerics.permutations import unsorted
 from gpytorch_bq.numerics.tiling import Tile, spans, tiled, working_set
 from gpytorch_bq.numerics.trees import TensorTree
 from gpytorch_bq.solvers.implicit import Matrix
@@ -150,7 +151,7 @@ class Line(Matrix):
     def restored(self, blocks: Tensor) -> Tensor:
         """The inverse of `arranged`."""
         rows = blocks.flatten(-3, -2)[..., : len(self.order), :]
-        return torch.empty_like(rows).index_copy_(-2, self.order, rows)
+        return unsorted(rows, -2, self.order)
 
     def multiply(self, columns: Tensor) -> Tensor:
         """Each block's independent noise reaches later values through its last state."""

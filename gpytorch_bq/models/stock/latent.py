@@ -98,9 +98,9 @@ class ExactLatent(Latent):
         if type(self.kernel).forward is InducingPointKernel.forward:
             outputs = self._collapsed(integrals)
         else:
-            prior = self._prior(self.kernel)
-            solver = make_solver("auto", self.nodes, prior.covariance, _shared(self.noise))
-            snapshot = Snapshot(prior, solver, self.values, _shared(self.noise)).checked()
+            prior, noise = self._prior(self.kernel), _shared(self.noise)
+            solver = make_solver("auto", self.nodes, prior.covariance, noise)
+            snapshot = Snapshot(prior, solver, self.values, noise).checked()
             outputs = Outputs.of(IntegralPosterior.of(snapshot, integrals, joint=True))
         return outputs.mixed() if getattr(self.model, "_num_outputs", 1) > 1 else outputs
 
