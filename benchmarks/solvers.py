@@ -127,7 +127,7 @@ def lattice():
         row(count, own, peer, peer / own, *errors)
 
 
-def coverage(seeds=range(100, 120)):
+def coverage(seeds=range(500, 520)):
     header("Genz, n = 4,096", "d", *DIFFICULTY, "covered", "median |error|/σ")
     for method in ("lattice", "net"):
         for dim in (5, 20):
